@@ -1,0 +1,100 @@
+"""Counts for what is rarer than an op: copies, syncs, placement and steps.
+
+Both probes and the placer write here, so they cannot disagree about any of it.
+"""
+
+import bisect
+import copy
+import os
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+from obsrt.snapshot import (
+    MAX_SITE_ROWS,
+    OTHER,
+    OTHER_SITE,
+    CopyKey,
+    Histogram,
+    PlacementKey,
+    Route,
+    SyncKey,
+    Tally,
+)
+
+Key = TypeVar("Key")
+
+# Re-entrant, because a signal handler or a finalizer may run an op while it is held.
+_lock = threading.RLock()
+os.register_at_fork(
+    before=_lock.acquire,
+    after_in_parent=_lock.release,
+    after_in_child=_lock._at_fork_reinit,  # type: ignore[attr-defined]
+)
+
+
+class Durations:
+    """A histogram that is being filled."""
+
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self._seconds = 0.0
+
+    def observe(self, seconds: float) -> None:
+        bucket = bisect.bisect_left(self._bounds, seconds)
+        with _lock:
+            self._counts[bucket] += 1
+            self._seconds += seconds
+
+    def read(self) -> Histogram:
+        with _lock:
+            return Histogram(self._bounds, tuple(self._counts), self._seconds)
+
+
+class DurationsBy(Generic[Key]):
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self._bounds = bounds
+        self._rows: dict[Key, Durations] = {}
+
+    def observe(self, key: Key, seconds: float) -> None:
+        row = self._rows.get(key) or self._rows.setdefault(key, Durations(self._bounds))
+        row.observe(seconds)
+
+    def read(self) -> dict[Key, Histogram]:
+        return {key: row.read() for key, row in self._rows.copy().items()}
+
+
+class Tallies(Generic[Key]):
+    """Tallies by key. Once there are `MAX_SITE_ROWS`, new keys are folded, and still counted."""
+
+    def __init__(self, fold: Callable[[Key], Key]) -> None:
+        self._fold = fold
+        self._rows: dict[Key, Tally] = {}
+
+    def add(self, key: Key, *, nbytes: int = 0, seconds: float = 0.0) -> None:
+        with _lock:
+            if key not in self._rows and len(self._rows) >= MAX_SITE_ROWS:
+                key = self._fold(key)
+            row = self._rows.get(key) or self._rows.setdefault(key, Tally())
+            row.calls += 1
+            row.bytes += nbytes
+            row.seconds += seconds
+
+    def read(self) -> dict[Key, Tally]:
+        with _lock:
+            return {key: copy.copy(row) for key, row in self._rows.copy().items()}
+
+
+def _without_op_and_site(key: Any) -> Any:
+    return key._replace(op=OTHER, site=OTHER_SITE)
+
+
+class Ledger:
+    def __init__(self, buckets: tuple[float, ...], step_buckets: tuple[float, ...]) -> None:
+        self.copies = Tallies[CopyKey](lambda key: key._replace(site=OTHER_SITE))
+        self.copy_durations = DurationsBy[Route](buckets)
+        self.syncs = Tallies[SyncKey](_without_op_and_site)
+        self.warnings = Tallies[PlacementKey](_without_op_and_site)
+        self.errors = Tallies[PlacementKey](_without_op_and_site)
+        self.steps = Durations(step_buckets)

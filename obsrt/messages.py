@@ -1,0 +1,46 @@
+"""obsrt's own output, and the rule that a fault in telemetry never ends the program."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from typing import ParamSpec, TextIO
+
+P = ParamSpec("P")
+
+_stream: TextIO | None = None
+_said: set[str] = set()
+
+
+def pin_stream() -> None:
+    """Keep to today's stderr, so that a program which captures its own never captures obsrt."""
+    global _stream
+    _stream = sys.stderr
+
+
+def say(text: str) -> None:
+    stream = _stream or sys.stderr
+    with contextlib.suppress(OSError, ValueError, AttributeError):  # closed, full or absent
+        stream.write(f"obsrt: {text}\n")
+        stream.flush()
+
+
+def say_once(text: str, *, topic: str | None = None) -> None:
+    topic = topic or text
+    if topic not in _said:
+        _said.add(topic)
+        say(text)
+
+
+def harmless(function: Callable[P, object]) -> Callable[P, None]:
+    """Report the function's first failure instead of raising it into the watched program."""
+
+    @functools.wraps(function)
+    def guarded(*args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            function(*args, **kwargs)
+        except Exception as error:
+            name = function.__qualname__
+            say_once(f"{name} failed, so some figures are missing: {error!r}", topic=name)
+
+    return guarded

@@ -1,0 +1,163 @@
+"""The settings. One declaration gives each its flag, variable, YAML key and line in the manual."""
+
+import math
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, fields
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from obsrt.snapshot import MAX_BUCKETS
+from obsrt.text import nearest
+
+POLICIES = ("explicit", "warn", "silent", "silent_for_int32")
+MAX_SIMULATED_GPUS = 32
+
+
+def choice(*valid: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        word = text.lower().replace("-", "_")
+        if word not in valid:
+            raise ValueError(
+                f"expected one of {', '.join(valid)}. Did you mean '{nearest(word, valid)}'?"
+            )
+        return word
+
+    return parse
+
+
+def _whole_number(text: str, most: int) -> int:
+    if not (text.isdecimal() and len(text) < 10 and int(text) <= most):
+        raise ValueError(f"expected a whole number from 0 to {most}.")
+    return int(text)
+
+
+def _port(text: str) -> int | None:
+    if text.lower() in ("none", "off", "null", "false", "no", "~"):
+        return None
+    try:
+        return _whole_number(text, 65535)
+    except ValueError:
+        raise ValueError("expected a port from 1 to 65535, 0 for any free one, or 'off'.") from None
+
+
+def _switch(text: str) -> bool:
+    on, off = ("true", "on", "yes", "1"), ("false", "off", "no", "0")
+    if text.lower() not in on + off:
+        word = nearest(text.lower(), on + off)
+        raise ValueError(f"expected true or false. Did you mean '{word}'?")
+    return text.lower() in on
+
+
+def _path(text: str) -> str:
+    # Absolute now, since the program may change directory.
+    return os.path.abspath(os.path.expanduser(text))
+
+
+def _bounds(text: str) -> tuple[float, ...]:
+    try:
+        bounds = tuple(float(word) for word in text.replace(",", " ").split())
+    except ValueError:
+        raise ValueError("expected seconds, such as 0.001, 0.01, 0.1.") from None
+    if not 0 < len(bounds) < MAX_BUCKETS:
+        raise ValueError(f"expected 1 to {MAX_BUCKETS - 1} bounds, got {len(bounds)}.")
+    if not all(1e-6 <= bound < math.inf for bound in bounds):
+        raise ValueError("each bound must be finite and at least 1e-6; +Inf is added for you.")
+    if any(low >= high for low, high in pairwise(bounds)):
+        raise ValueError("the bounds must increase.")
+    return bounds
+
+
+class Declaration(NamedTuple):
+    name: str
+    default: Any
+    parse: Callable[[str], Any]
+    metavar: str
+    help: str
+
+    @property
+    def flag(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    @property
+    def variable(self) -> str:
+        return "OBSRT_" + self.name.upper()
+
+
+def _setting(default: Any, parse: Callable[[str], Any], metavar: str, help: str) -> Any:
+    return field(default=default, metadata={"parse": parse, "metavar": metavar, "help": help})
+
+
+@dataclass(frozen=True)
+class Settings:
+    policy: str = _setting(
+        "explicit",
+        choice(*POLICIES),
+        "POLICY",
+        f"What to do with an input that is not on its op's device: {', '.join(POLICIES)}.",
+    )
+    simulate_gpus: int = _setting(
+        0,
+        lambda text: _whole_number(text, MAX_SIMULATED_GPUS),
+        "N",
+        f"Add up to {MAX_SIMULATED_GPUS} simulated GPUs, and hide the real ones.",
+    )
+    host: str = _setting("127.0.0.1", str, "HOST", "The address that the endpoint binds to.")
+    port: int | None = _setting(
+        9494, _port, "PORT", "The endpoint's port: 0 picks a free one, off serves nothing."
+    )
+    probe: str = _setting(
+        "auto",
+        choice("auto", "native", "python"),
+        "PROBE",
+        "native, python, or auto: native if it can be built, else python.",
+    )
+    metrics_file: str | None = _setting(
+        None, _path, "FILE", "Write the last scrape here on exit, in Prometheus text format."
+    )
+    summary: bool = _setting(
+        True, _switch, "BOOL", "Print a summary when the program ends with obsrt still running."
+    )
+    buckets: tuple[float, ...] = _setting(
+        (
+            1e-6,
+            2.5e-6,
+            5e-6,
+            1e-5,
+            2.5e-5,
+            5e-5,
+            1e-4,
+            2.5e-4,
+            5e-4,
+            1e-3,
+            3e-3,
+            0.01,
+            0.03,
+            0.1,
+            1,
+        ),
+        _bounds,
+        "SECONDS,...",
+        f"Up to {MAX_BUCKETS - 1} upper bounds for the op and copy histograms.",
+    )
+    step_buckets: tuple[float, ...] = _setting(
+        (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120),
+        _bounds,
+        "SECONDS,...",
+        f"Up to {MAX_BUCKETS - 1} upper bounds for the step histogram.",
+    )
+    cache_dir: str | None = _setting(
+        None, _path, "DIR", "Where builds are kept, instead of $XDG_CACHE_HOME/obsrt."
+    )
+
+
+DECLARATIONS = {
+    item.name: Declaration(item.name, item.default, **item.metadata) for item in fields(Settings)
+}
+
+
+def as_text(value: object) -> str:
+    """A value as its flag would spell it."""
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return ",".join(map(str, value))
+    return str(value)

@@ -1,0 +1,114 @@
+"""Everything obsrt has measured, as plain data. Every view is a function of a snapshot."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+OTHER = "other"
+"""The label that stands for every value past a cap."""
+
+MAX_BUCKETS = 16  # +Inf included
+MAX_OPS = 1024  # `other` included
+MAX_DEVICES = 64  # `other` included
+MAX_SITE_ROWS = 1000  # for each of copies, syncs, warnings and errors
+
+
+class Site(NamedTuple):
+    """A source line. If it is in a library, `caller` is the nearest line of the user's own."""
+
+    file: str
+    line: int = 0
+    function: str = ""
+    caller: Site | None = None
+
+    @property
+    def label(self) -> str:
+        name = os.path.basename(self.file).encode(errors="backslashreplace").decode()
+        return f"{name}:{self.line}" if self.line else name
+
+
+UNKNOWN_SITE = Site("unknown")
+OTHER_SITE = Site(OTHER)
+
+
+class OpKey(NamedTuple):
+    op: str
+    device: str
+
+
+class Route(NamedTuple):
+    src: str
+    dst: str
+
+
+class CopyKey(NamedTuple):
+    src: str
+    dst: str
+    cause: str
+    site: Site
+
+
+class SyncKey(NamedTuple):
+    op: str
+    device: str
+    site: Site
+
+
+class PlacementKey(NamedTuple):
+    op: str
+    src: str
+    dst: str
+    site: Site
+
+
+class MemoryKey(NamedTuple):
+    device: str
+    state: str
+
+
+@dataclass
+class Tally:
+    """How often something happened, and what it cost."""
+
+    calls: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """Durations. `counts` is not cumulative, and has one more entry than `bounds`, for +Inf."""
+
+    bounds: tuple[float, ...]
+    counts: tuple[int, ...]
+    seconds: float
+
+    @property
+    def count(self) -> int:
+        return sum(self.counts)
+
+
+class Build(NamedTuple):
+    version: str
+    torch: str
+    probe: str
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """Totals since the session started."""
+
+    build: Build
+    seconds: float
+    steps: Histogram
+    ops: Mapping[OpKey, Histogram] = field(default_factory=dict)
+    op_errors: Mapping[OpKey, int] = field(default_factory=dict)
+    copies: Mapping[CopyKey, Tally] = field(default_factory=dict)
+    copy_durations: Mapping[Route, Histogram] = field(default_factory=dict)
+    syncs: Mapping[SyncKey, Tally] = field(default_factory=dict)
+    warnings: Mapping[PlacementKey, Tally] = field(default_factory=dict)
+    errors: Mapping[PlacementKey, Tally] = field(default_factory=dict)
+    memory: Mapping[MemoryKey, int] = field(default_factory=dict)
