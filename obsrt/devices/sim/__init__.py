@@ -1,0 +1,42 @@
+"""Simulated GPUs: real PyTorch devices, `sim:0` and up, that compute on the CPU."""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+from obsrt.errors import BuildError, ObsrtError
+
+CAPACITY = 80 * 2**30
+
+_enabled: int | None = None
+
+
+def enable(library: Path, count: int) -> None:
+    """Add the devices. PyTorch cannot take them out again, so they last as long as the process."""
+    import torch
+
+    from obsrt.devices.sim import kernels, runtime
+
+    global _enabled
+    if _enabled is not None:
+        if _enabled != count:
+            raise ObsrtError(f"this process already simulates {_enabled} GPUs, not {count}.")
+        return
+    if torch.cuda.is_initialized():
+        raise ObsrtError("cannot simulate GPUs after CUDA has been used. Start obsrt earlier.")
+    if (backend := torch._C._get_privateuse1_backend_name()) != "privateuseone":
+        raise ObsrtError(f"cannot simulate GPUs: '{backend}' has PyTorch's one custom device slot.")
+
+    # PyTorch has one accelerator at a time, and CUDA's backward breaks when it is not the one.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    native = ctypes.CDLL(str(library))
+    native.obsrt_sim_enable.restype = ctypes.c_char_p
+    torch.utils.rename_privateuse1_backend("sim")
+    kernels.register()  # first, because the library fills in only the ops that have no kernel
+    if failure := native.obsrt_sim_enable(count, ctypes.c_int64(CAPACITY)):
+        raise BuildError(f"the simulated GPUs do not fit this PyTorch: {failure.decode()}")
+    runtime.connect(native, count)
+    torch._register_device_module("sim", runtime)
+    sys.modules["torch.sim"] = runtime
+    _enabled = count

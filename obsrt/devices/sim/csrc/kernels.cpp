@@ -1,0 +1,204 @@
+// The simulated devices' kernels, and their refusal of mixed inputs.
+//
+// What may stay on the host follows CUDA's kernels. It is kept apart from the placer's own rules
+// on purpose, so that each tests the other.
+#include <ATen/EmptyTensor.h>
+#include <ATen/core/List.h>
+#include <ATen/ops/nonzero.h>
+#include <c10/core/DeviceGuard.h>
+#include <torch/library.h>
+
+#include <unordered_set>
+
+#include "host_call.h"
+#include "sim.h"
+
+namespace obsrt::sim {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using torch::jit::Stack;
+using Names = std::unordered_set<std::string_view>;
+
+bool may_stay_on_host(const std::string& op, const c10::Argument& parameter,
+                      const at::Tensor& tensor) {
+  static const auto& lengths = *new Names{"input_lengths", "target_lengths"};
+  static const auto& no_scalars =
+      *new Names{"aten::cat",     "aten::_stack",   "aten::addmm",        "aten::addmv",
+                 "aten::baddbmm", "aten::addbmm",   "aten::index_select", "aten::gather",
+                 "aten::scatter", "aten::scatter_", "aten::equal",        "aten::masked_select"};
+  if (parameter.alias_info() && parameter.alias_info()->isWrite()) return false;
+  if (tensor.dim() == 0) return !no_scalars.contains(op);
+  return lengths.contains(parameter.name()) || op.starts_with("aten::bernoulli");
+}
+
+// The one device that the arguments are on.
+c10::DeviceIndex common_device(const c10::FunctionSchema& schema, Stack& stack) {
+  const auto& parameters = schema.arguments();
+  const auto arguments = torch::jit::last(stack, parameters.size());
+  std::optional<c10::Device> common;
+  auto check = [&](const c10::Argument& parameter, const at::Tensor& tensor) {
+    if (!tensor.defined()) return;
+    if (tensor.is_cpu() && may_stay_on_host(schema.name(), parameter, tensor)) return;
+    if (!common) common = tensor.device();
+    TORCH_CHECK(tensor.device() == *common,
+                "Expected all tensors to be on the same device, but found at least two devices, ",
+                *common, " and ", tensor.device(), "! (when checking argument ", parameter.name(),
+                " of ", schema.name(), ")");
+  };
+  for (size_t i = 0; i < parameters.size(); ++i) {
+    if (arguments[i].isTensor()) {
+      check(parameters[i], arguments[i].toTensor());
+    } else if (arguments[i].isList()) {
+      for (const c10::IValue& item : arguments[i].toListRef()) {
+        if (item.isTensor()) check(parameters[i], item.toTensor());
+      }
+    }
+  }
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isDevice() && argument.toDevice().type() == kSim) common = argument.toDevice();
+  }
+  // With no device among the tensors, a generator brought the call here.
+  TORCH_CHECK(common && common->type() == kSim,
+              "Expected a 'cpu' device type for generator but found 'sim'");
+  return resolve(*common);
+}
+
+void compute(const c10::OperatorHandle& op, Stack* stack) {
+  HostCall(common_device(op.schema(), *stack)).run(op, *stack);
+}
+
+// Indexing as on CUDA: a mask becomes positions where it lives, then host indices are uploaded.
+void compute_indexed(const c10::OperatorHandle& op, Stack* stack) {
+  const auto arguments = stack->end() - op.schema().arguments().size();
+  const at::Tensor self = arguments[0].toTensor();
+  const auto indices = arguments[1].toOptionalTensorVector();
+  const bool puts = op.schema().name() != "aten::index";
+  // One mask and one value make a masked fill, which needs no positions.
+  const bool fills = puts && arguments[2].toTensor().is_cpu() &&
+                     arguments[2].toTensor().numel() == 1 && !arguments[3].toBool() &&
+                     std::ranges::count_if(indices, [](auto& i) { return i && i->defined(); }) == 1;
+
+  c10::List<std::optional<at::Tensor>> uploaded;
+  for (const auto& index : indices) {
+    if (!index || !index->defined()) {
+      uploaded.push_back(index);
+      continue;
+    }
+    TORCH_CHECK(index->is_cpu() || index->device() == self.device(),
+                "indices should be either on cpu or on the same device as the indexed tensor (",
+                self.device(), ")");
+    const bool mask = index->scalar_type() == at::kBool || index->scalar_type() == at::kByte;
+    if (mask && !fills && on_sim(self)) {
+      // For their cost alone: the CPU's kernel gets the mask, so that it checks the shape.
+      for (const at::Tensor& positions : at::nonzero(*index).unbind(1)) positions.to(self.device());
+      uploaded.push_back(as_device(*index, resolve(self.device())));
+    } else {
+      uploaded.push_back(index->to(self.device()));
+    }
+  }
+  arguments[1] = uploaded;
+  if (puts && on_sim(self) && !fills && arguments[2].toTensor().dim() == 0) {
+    arguments[2] = arguments[2].toTensor().to(self.device());
+  }
+  compute(op, stack);
+}
+
+// For kernels that only rearrange sizes, strides and storage, whatever the device.
+void rearrange(const c10::OperatorHandle& op, Stack* stack) {
+  const auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  c10::DeviceGuard on(arguments[0].toTensor().device());
+  op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
+}
+
+void read_scalar(const c10::OperatorHandle& op, Stack* stack) {
+  wait_until_idle(stack->back().toTensor().device().index());
+  compute(op, stack);
+}
+
+constexpr DispatchKeySet kSimKeys(DispatchKey::PrivateUse1);
+
+at::Tensor empty(c10::IntArrayRef size, std::optional<c10::ScalarType> dtype,
+                 std::optional<c10::Layout>, std::optional<c10::Device> device, std::optional<bool>,
+                 std::optional<c10::MemoryFormat> format) {
+  c10::DeviceGuard on(device.value_or(kSim));
+  return at::detail::empty_generic(size, device_allocator(), kSimKeys, c10::dtype_or_default(dtype),
+                                   format);
+}
+
+at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
+                         std::optional<c10::ScalarType> dtype, std::optional<c10::Layout>,
+                         std::optional<c10::Device> device, std::optional<bool>) {
+  c10::DeviceGuard on(device.value_or(kSim));
+  return at::detail::empty_strided_generic(size, stride, device_allocator(), kSimKeys,
+                                           c10::dtype_or_default(dtype));
+}
+
+at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
+  if (!non_blocking && to.is_cpu() != from.is_cpu()) {
+    wait_until_idle((to.is_cpu() ? from : to).device().index());
+  }
+  c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+  if (!to.is_same(from)) as_host(to).copy_(as_host(from));
+  return to;
+}
+
+at::Tensor& set_empty(at::Tensor& self) { return self.set_(self.new_empty({0})); }
+
+at::Tensor& fill_from(at::Tensor& self, const at::Tensor& value) {
+  TORCH_CHECK(value.dim() == 0, "fill_ only supports 0-dimension value tensor but got tensor with ",
+              value.dim(), " dimensions.");
+  if (self.device() != value.device()) return self.fill_(value.item());
+  return copy(self, value.clone(), true);
+}
+
+// Without this, `module.to(device)` replaces each Parameter instead of its data.
+bool has_compatible_shallow_copy_type(const at::Tensor& self, const at::Tensor& from) {
+  auto dense = [](const at::Tensor& tensor) {
+    return tensor.key_set().has(DispatchKey::Dense) && (tensor.is_cpu() || on_sim(tensor));
+  };
+  return dense(self) && dense(from);
+}
+
+}  // namespace
+
+void register_kernels() {
+  using torch::CppFunction;
+  using torch::Library;
+  auto& any = *new Library(Library::IMPL, "_", DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  auto& aten = *new Library(Library::IMPL, "aten", DispatchKey::PrivateUse1, __FILE__, __LINE__);
+  any.fallback(CppFunction::makeFromBoxedFunction<&compute>());
+
+  aten.impl("empty.memory_format", TORCH_FN(empty));
+  aten.impl("empty_strided", TORCH_FN(empty_strided));
+  aten.impl("copy_", TORCH_FN(copy));
+  aten.impl("set_", TORCH_FN(set_empty));
+  aten.impl("fill_.Tensor", TORCH_FN(fill_from));
+  aten.impl("_has_compatible_shallow_copy_type", TORCH_FN(has_compatible_shallow_copy_type));
+  aten.impl("_local_scalar_dense", CppFunction::makeFromBoxedFunction<&read_scalar>());
+  for (const char* name : {"view", "as_strided", "_reshape_alias", "unfold", "view_as_real",
+                           "view_as_complex", "resize_", "is_set_to", "set_.source_Storage",
+                           "set_.source_Storage_storage_offset", "set_.source_Tensor"}) {
+    aten.impl(name, CppFunction::makeFromBoxedFunction<&rearrange>());
+  }
+  for (const char* name : {"index.Tensor", "index.Tensor_out", "_index_put_impl_"}) {
+    aten.impl(name, CppFunction::makeFromBoxedFunction<&compute_indexed>());
+  }
+  // These choose their algorithm by device, and know none for a new one.
+  for (const char* name : {"convolution", "_convolution", "convolution_backward"}) {
+    aten.impl(name, CppFunction::makeFromBoxedFunction<&compute>());
+  }
+
+  // A generic kernel would win over the fallback, and may round differently from the CPU's.
+  auto& dispatcher = c10::Dispatcher::singleton();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const auto op = dispatcher.findSchema(name);
+    if (op && name.name.starts_with("aten::") && op->hasKernelForDispatchKey(DispatchKey::CPU) &&
+        !op->hasKernelForDispatchKey(DispatchKey::PrivateUse1)) {
+      aten.impl(c10::toString(name).c_str(), CppFunction::makeFromBoxedFunction<&compute>());
+    }
+  }
+}
+
+}  // namespace obsrt::sim

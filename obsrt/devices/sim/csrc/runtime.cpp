@@ -1,0 +1,208 @@
+// The current device, streams, events and generators of the simulated GPUs.
+//
+// Kernels finish before they return, so a device is idle unless obsrt_sim_occupy says otherwise.
+#include <ATen/CPUGeneratorImpl.h>
+#include <ATen/detail/PrivateUse1HooksInterface.h>
+#include <c10/core/DeviceGuard.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <chrono>
+#include <cstring>
+#include <thread>
+
+#include "sim.h"
+
+namespace obsrt::sim {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using c10::Device;
+using c10::DeviceIndex;
+using c10::Stream;
+
+constexpr int kMaxDevices = 32;
+
+int device_count = 0;
+std::atomic<Clock::time_point> busy_until[kMaxDevices];
+thread_local DeviceIndex current_device = 0;
+thread_local c10::StreamId current_stream[kMaxDevices];
+
+Clock::time_point idle_at(DeviceIndex device) {
+  return std::max(Clock::now(), busy_until[device].load());
+}
+
+// An event is the time at which the work before it ends.
+Clock::time_point time_of(void* event) {
+  return event ? *static_cast<Clock::time_point*>(event) : Clock::time_point();
+}
+
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  c10::DeviceType type() const override { return kSim; }
+  DeviceIndex deviceCount() const noexcept override { return device_count; }
+  Device getDevice() const override { return {kSim, current_device}; }
+  void setDevice(Device device) const override { current_device = resolve(device); }
+  void uncheckedSetDevice(Device device) const noexcept override {
+    if (device.has_index()) current_device = device.index();
+  }
+  Device exchangeDevice(Device device) const override {
+    return {kSim, std::exchange(current_device, resolve(device))};
+  }
+
+  static Stream stream(Device device, c10::StreamId id) {
+    return Stream(Stream::UNSAFE, {kSim, resolve(device)}, id);
+  }
+  Stream getStream(Device device) const override {
+    return stream(device, current_stream[resolve(device)]);
+  }
+  Stream getDefaultStream(Device device) const override { return stream(device, 0); }
+  Stream getNewStream(Device device, int) const override {
+    static std::atomic<c10::StreamId> last = 0;
+    return stream(device, ++last);
+  }
+  Stream getStreamFromGlobalPool(Device device, bool) const override {
+    return getNewStream(device, 0);
+  }
+  Stream exchangeStream(Stream next) const override {
+    return stream(next.device(), std::exchange(current_stream[resolve(next.device())], next.id()));
+  }
+  bool queryStream(const Stream& stream) const override {
+    return busy_until[resolve(stream.device())].load() <= Clock::now();
+  }
+  void synchronizeStream(const Stream& stream) const override {
+    wait_until_idle(resolve(stream.device()));
+  }
+  void synchronizeDevice(DeviceIndex device) const override {
+    wait_until_idle(resolve({kSim, device}));
+  }
+
+  void record(void** event, const Stream& stream, DeviceIndex, c10::EventFlag) const override {
+    if (!*event) *event = new Clock::time_point;
+    *static_cast<Clock::time_point*>(*event) = idle_at(resolve(stream.device()));
+  }
+  void destroyEvent(void* event, DeviceIndex) const noexcept override {
+    delete static_cast<Clock::time_point*>(event);
+  }
+  void block(void*, const Stream&) const override {}
+  bool queryEvent(void* event) const override { return time_of(event) <= Clock::now(); }
+  void synchronizeEvent(void* event) const override {
+    std::this_thread::sleep_until(time_of(event));
+  }
+  double elapsedTime(void* start, void* end, DeviceIndex) const override {
+    return std::chrono::duration<double, std::milli>(time_of(end) - time_of(start)).count();
+  }
+};
+
+// A device's generator, which draws its numbers from a CPU generator.
+struct Generator final : c10::GeneratorImpl {
+  Generator(DeviceIndex device, at::Generator engine)
+      : GeneratorImpl({kSim, device}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
+        engine(std::move(engine)) {}
+
+  void set_current_seed(uint64_t seed) override { engine.set_current_seed(seed); }
+  uint64_t current_seed() const override { return engine.current_seed(); }
+  uint64_t seed() override { return engine.seed(); }
+  void set_offset(uint64_t offset) override { engine.set_offset(offset); }
+  uint64_t get_offset() const override { return engine.get_offset(); }
+  void set_state(const c10::TensorImpl& state) override {
+    engine.unsafeGetGeneratorImpl()->set_state(state);
+  }
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    return engine.unsafeGetGeneratorImpl()->get_state();
+  }
+  Generator* clone_impl() const override { return new Generator(device_.index(), engine.clone()); }
+
+  at::Generator engine;
+};
+
+auto& default_generators = *new std::vector<at::Generator>;
+
+struct Hooks final : at::PrivateUse1HooksInterface {
+  bool isBuilt() const override { return true; }
+  bool isAvailable() const override { return true; }
+  bool hasPrimaryContext(DeviceIndex) const override { return true; }
+  DeviceIndex deviceCount() const override { return device_count; }
+  DeviceIndex getCurrentDevice() const override { return current_device; }
+  void setCurrentDevice(DeviceIndex device) const override { exchangeDevice(device); }
+  DeviceIndex exchangeDevice(DeviceIndex device) const override {
+    return std::exchange(current_device, resolve({kSim, device}));
+  }
+  DeviceIndex maybeExchangeDevice(DeviceIndex device) const override {
+    return exchangeDevice(device);
+  }
+
+  const at::Generator& getDefaultGenerator(DeviceIndex device) const override {
+    return default_generators[resolve({kSim, device})];
+  }
+  at::Generator getNewGenerator(DeviceIndex device) const override {
+    return at::make_generator<Generator>(resolve({kSim, device}), at::detail::createCPUGenerator());
+  }
+
+  bool isPinnedPtr(const void* data) const override { return is_pinned(data); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return pinned_allocator(); }
+
+  void resizePrivateUse1Bytes(const c10::Storage& storage, size_t bytes) const override {
+    c10::DeviceGuard on(storage.device());
+    c10::DataPtr resized = device_allocator()->allocate(bytes);
+    if (const size_t kept = std::min(bytes, storage.nbytes())) {
+      std::memcpy(resized.get(), storage.data(), kept);
+    }
+    storage.set_data_ptr_noswap(std::move(resized));
+    storage.set_nbytes(bytes);
+  }
+};
+
+}  // namespace
+
+DeviceIndex resolve(Device device) {
+  TORCH_CHECK(device.index() < device_count, "CUDA error: invalid device ordinal. There is no GPU ",
+              int{device.index()}, ": obsrt simulates ", device_count, ".");
+  return device.has_index() ? device.index() : current_device;
+}
+
+void wait_until_idle(DeviceIndex device) {
+  std::this_thread::sleep_until(busy_until[device].load());
+}
+
+at::Generator engine_of(const std::optional<at::Generator>& generator, DeviceIndex device) {
+  const at::Generator& used =
+      generator && generator->defined() ? *generator : default_generators[device];
+  TORCH_CHECK(used.device().type() == kSim,
+              "Expected a 'sim' device type for generator but found '", used.device().type(), "'");
+  return used.get<Generator>()->engine;
+}
+
+void register_runtime(int devices) {
+  device_count = devices;
+  for (int device = 0; device < devices; ++device) {
+    // Sharing the CPU's stream of numbers is what lets a run with dropout match the CPU's.
+    default_generators.push_back(
+        at::make_generator<Generator>(device, at::detail::getDefaultCPUGenerator()));
+  }
+  c10::impl::DeviceGuardImplRegistrar(kSim, new Guard);
+  at::RegisterPrivateUse1HooksInterface(new Hooks);
+}
+
+}  // namespace obsrt::sim
+
+// Adds the devices to PyTorch for the rest of the process. Call it once, with at most 32.
+// Returns null, or why it failed.
+OBSRT_EXPORT const char* obsrt_sim_enable(int devices, int64_t capacity) {
+  using namespace obsrt::sim;
+  static std::string failure;
+  try {
+    register_memory(devices, capacity);
+    register_runtime(devices);
+    register_kernels();
+    register_autocast();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return (failure = error.what()).c_str();
+  }
+}
+
+// Queues `seconds` of work on a device, and returns at once.
+OBSRT_EXPORT void obsrt_sim_occupy(int device, double seconds) {
+  using namespace obsrt::sim;
+  busy_until[device] = idle_at(device) + std::chrono::duration_cast<Clock::duration>(
+                                             std::chrono::duration<double>(seconds));
+}
