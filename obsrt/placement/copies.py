@@ -1,0 +1,56 @@
+"""Copies that a policy makes, marked so that they are told from the program's own."""
+
+import contextlib
+import threading
+from collections.abc import Iterable, Iterator
+
+import torch
+
+from obsrt import sites
+from obsrt.snapshot import Site
+
+_SITE_KEY = "obsrt.placement_site"
+
+
+class _Placing(threading.local):
+    site: Site | None = None
+
+
+_placing = _Placing()
+
+
+@contextlib.contextmanager
+def _placing_for(site: Site) -> Iterator[None]:
+    _placing.site = site
+    try:
+        yield
+    finally:
+        _placing.site = None
+
+
+def copy_to(tensor: torch.Tensor, device: torch.device, site: Site) -> torch.Tensor:
+    """Always blocking: the op may read a download at once."""
+    with _placing_for(site):
+        copy = tensor.to(device)
+    if copy.grad_fn is not None:
+        copy.grad_fn.metadata[_SITE_KEY] = site  # its gradient crosses back for the same reason
+    return copy
+
+
+def write_back(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Give each of the program's tensors what the op wrote to its copy."""
+    with _placing_for(sites.current_site()), torch.no_grad():
+        for original, copy in pairs:
+            if original.shape != copy.shape:
+                original.resize_(copy.shape)
+            # Through .data, because the op's own write would not move the version counter of
+            # running statistics, and an earlier forward pass may have saved them.
+            original.data.copy_(copy)
+
+
+def placement_site() -> Site | None:
+    """The line for which a policy makes the copy now under way, if a policy makes it."""
+    if _placing.site is not None:
+        return _placing.site
+    node = torch._C._current_autograd_node()
+    return node.metadata.get(_SITE_KEY) if node is not None else None

@@ -1,0 +1,139 @@
+"""Applies the policy to one call: copies its inputs, or turns PyTorch's refusal into a clear one.
+
+The placer never refuses first. When the policy copies nothing the op runs as it is, so a mix
+that PyTorch accepts cannot be broken by a gap in the rules.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+import torch
+
+from obsrt import sites
+from obsrt.errors import PlacementError
+from obsrt.ledger import Ledger
+from obsrt.messages import harmless, say, say_once
+from obsrt.placement import copies, explain
+from obsrt.placement.mismatch import CPU, Input, Mismatch, Move, find_mismatch, inputs_of, nbytes
+from obsrt.placement.policies import thread_policy
+from obsrt.placement.rules import Role, Rules
+from obsrt.snapshot import MAX_SITE_ROWS, PlacementKey, Site
+
+_ABOUT_DEVICES = re.compile(r"device|\b(cpu|gpu|cuda|sim)|should be the same", re.IGNORECASE)
+_DEVICE_FAULT = re.compile(r"out of memory|CUDA error|not implemented", re.IGNORECASE)
+
+
+@dataclass
+class Plan:
+    """The copies to pass in place of some inputs, and those to write back after the op."""
+
+    replacements: list[tuple[Input, torch.Tensor]] = field(default_factory=list)
+    write_backs: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+
+
+class Placer:
+    def __init__(self, ledger: Ledger, policy: str) -> None:
+        self._ledger = ledger
+        self._default_policy = policy
+        self._logged: set[tuple[str, Site]] = set()
+
+    def prepare(self, rules: Rules, arguments: list[object]) -> Plan:
+        """Place the inputs of an op that is about to run."""
+        policy = self._policy()
+        if policy == "explicit" or not rules.is_known:
+            return Plan()
+        mismatch = find_mismatch(rules, arguments)
+        if mismatch is None or _why_not_copied(policy, mismatch):
+            return Plan()
+        return self._copy(rules, arguments, mismatch, policy)
+
+    def recover(self, rules: Rules, arguments: list[object], torch_said: str) -> Plan:
+        """Answer an op's RuntimeError. An empty plan means that it was not about placement."""
+        if not _ABOUT_DEVICES.search(torch_said) or _DEVICE_FAULT.search(torch_said):
+            return Plan()
+        if "for generator" in torch_said:
+            self._refuse_generator(rules, arguments, torch_said)
+        mismatch = find_mismatch(rules, arguments)
+        if mismatch is None and "same device" in torch_said:
+            mismatch = find_mismatch(rules, arguments, allow_host_scalars=False)
+        if mismatch is None:
+            return Plan()
+
+        policy = self._policy()
+        why_not = _why_not_copied(policy, mismatch)
+        if not why_not and not rules.can_rerun:
+            why_not = "This custom op writes to an argument, so it is not run a second time."
+        if not why_not:
+            return self._copy(rules, arguments, mismatch, policy)
+        site = sites.current_site()
+        self._ledger.errors.add(_key(mismatch, mismatch.moves[0], site))
+        raise PlacementError(explain.refusal(mismatch, site, why_not, torch_said)) from None
+
+    def _policy(self) -> str:
+        return thread_policy.get() or self._default_policy
+
+    def _copy(self, rules: Rules, arguments: list[object], mismatch: Mismatch, policy: str) -> Plan:
+        site = sites.current_site()
+        self._report(mismatch, site, policy)
+        plan = Plan()
+        made: dict[tuple[int, torch.device], torch.Tensor] = {}
+        for each, device in mismatch.moves:
+            key = (id(each.tensor), device)  # a tensor that is passed twice is copied once
+            if key not in made:
+                made[key] = copies.copy_to(each.tensor, device, site)
+            plan.replacements.append((each, made[key]))
+            if each.role is Role.WRITTEN or rules.writes_undeclared(each.position, arguments):
+                plan.write_backs.append((each.tensor, made[key]))
+        return plan
+
+    @harmless
+    def _report(self, mismatch: Mismatch, site: Site, policy: str) -> None:
+        if policy == "warn":
+            for move in mismatch.moves:
+                self._ledger.warnings.add(
+                    _key(mismatch, move, site), nbytes=nbytes(move.input.tensor)
+                )
+        # Copying a Parameter hides a layer that is not being trained, so that is always said.
+        parameter = next((m for m in mismatch.moves if explain.is_parameter(m.input.tensor)), None)
+        new_parameter = parameter is not None and self._first_time("parameter", site)
+        if policy == "warn" and self._first_time("warning", site):
+            say(explain.warning(mismatch, site))
+        elif parameter and new_parameter:
+            say(explain.parameter_notice(mismatch, parameter, site))
+
+    def _first_time(self, kind: str, site: Site) -> bool:
+        key = (kind, site._replace(caller=None))
+        if key in self._logged:
+            return False
+        if len(self._logged) >= MAX_SITE_ROWS:
+            say_once(f"{MAX_SITE_ROWS} placement warnings were logged. The rest are only counted.")
+            return False
+        self._logged.add(key)
+        return True
+
+    def _refuse_generator(self, rules: Rules, arguments: list[object], torch_said: str) -> None:
+        generator = next((each for each in arguments if isinstance(each, torch.Generator)), None)
+        if generator is None:
+            return
+        inputs = list(inputs_of(rules, arguments))
+        devices = [each for each in arguments if isinstance(each, torch.device)]
+        devices += [each.tensor.device for each in inputs]
+        src, dst = str(generator.device), str(devices[0] if devices else CPU)
+        site = sites.current_site()
+        self._ledger.errors.add(PlacementKey(rules.op, src, dst, site))
+        message = explain.generator_refusal(rules.op, inputs, src, dst, site, torch_said)
+        raise PlacementError(message) from None
+
+
+def _key(mismatch: Mismatch, move: Move, site: Site) -> PlacementKey:
+    return PlacementKey(mismatch.op, str(move.input.tensor.device), str(move.to), site)
+
+
+def _why_not_copied(policy: str, mismatch: Mismatch) -> str | None:
+    if policy == "explicit":
+        return "Policy 'explicit' copies nothing; with --policy warn the program would go on."
+    if policy == "silent_for_int32" and any(
+        move.input.tensor.dtype != torch.int32 for move in mismatch.moves
+    ):
+        return "Policy 'silent_for_int32' copies only int32 tensors."
+    return None
