@@ -1,0 +1,1 @@
+"""The native and the Python probe, what they share, and the cache of native builds."""

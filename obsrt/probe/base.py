@@ -1,0 +1,72 @@
+"""The interface of a probe."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, NamedTuple
+
+from obsrt.patches import Patches
+from obsrt.placement.placer import Placer
+from obsrt.probe import keys
+from obsrt.probe.transfers import Transfers
+from obsrt.snapshot import Histogram, OpKey
+
+
+class Services(NamedTuple):
+    """What a session gives its probe."""
+
+    placer: Placer
+    transfers: Transfers
+    buckets: tuple[float, ...]
+
+
+class OpCounts(NamedTuple):
+    durations: dict[OpKey, Histogram]
+    errors: dict[OpKey, int]
+
+
+class Probe(ABC):
+    """Kernels on obsrt's dispatch keys. There is one probe of each kind in a process.
+
+    PyTorch's dispatch table has no lock for readers, so kernels stay registered after `stop()`:
+    each thread drops the keys at its next op instead. Only a change of probe removes them.
+    """
+
+    kind: ClassVar[str]
+    _installed: ClassVar["Probe | None"] = None
+
+    services: Services  # kept after `stop()`, for the ops that are still in flight
+
+    def __init__(self) -> None:
+        self._patches = Patches()
+
+    def start(self, services: Services) -> None:
+        self.services = services
+        if Probe._installed is not self:
+            keys.prepare()
+            if Probe._installed:
+                Probe._installed._uninstall()
+            Probe._installed = None
+            self._install()
+            Probe._installed = self
+        self._activate()
+        keys.watch_all_threads(self._patches)
+
+    def stop(self) -> None:
+        self._deactivate()
+        self._patches.undo()
+        keys.set_watched(False)
+
+    @abstractmethod
+    def read(self) -> OpCounts:
+        """The counts since `start()`."""
+
+    @abstractmethod
+    def _install(self) -> None: ...
+
+    @abstractmethod
+    def _uninstall(self) -> None: ...
+
+    @abstractmethod
+    def _activate(self) -> None: ...
+
+    @abstractmethod
+    def _deactivate(self) -> None: ...

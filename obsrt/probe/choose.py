@@ -1,0 +1,59 @@
+"""Picks the probe, and falls back from the native one when that is allowed."""
+
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from obsrt.errors import BuildError
+from obsrt.messages import say_once
+from obsrt.probe.build import PROBE, ensure_built
+from obsrt.settings import Settings
+
+if TYPE_CHECKING:
+    from obsrt.probe.base import Probe, Services
+
+_native: "Probe | None" = None
+
+
+def native_library(settings: Settings) -> Path | None:
+    """Build the native probe, if it is wanted. This does not import torch."""
+    if settings.probe == "python":
+        return None
+    try:
+        return ensure_built(PROBE, settings.cache_dir)
+    except BuildError as error:
+        _fall_back(settings, error)
+        return None
+
+
+def start_probe(settings: Settings, library: Path | None, services: "Services") -> "Probe":
+    from obsrt.probe.native import NativeProbe
+
+    global _native
+    if library is not None:
+        try:
+            _native = _native or NativeProbe(library)
+            _native.start(services)
+            return _native
+        except BuildError as error:
+            _fall_back(settings, error)
+    probe = _python_probe()
+    probe.start(services)
+    return probe
+
+
+@functools.cache
+def _python_probe() -> "Probe":
+    from obsrt.probe.python import PythonProbe
+
+    return PythonProbe()
+
+
+def _fall_back(settings: Settings, error: BuildError) -> None:
+    if settings.probe == "native":
+        raise error
+    say_once(
+        f"{error}\n  Using the Python probe. It adds about 15 us to each op, where the native one "
+        "adds under 0.1 us.\n  To get the native one, fix the above and run: obsrt build",
+        topic="python probe",
+    )

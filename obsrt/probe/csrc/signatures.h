@@ -1,0 +1,119 @@
+// One op for each C++ signature that gets a typed kernel; every ATen op with that signature shares
+// it. Chosen by counting the calls of transformer and convolutional training and generation.
+// Each entry adds about a third of a second to the build.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/_foreach_mul_ops.h>
+#include <ATen/ops/_softmax_backward_data_ops.h>
+#include <ATen/ops/add_ops.h>
+#include <ATen/ops/addcmul_ops.h>
+#include <ATen/ops/addmm_ops.h>
+#include <ATen/ops/arange_ops.h>
+#include <ATen/ops/as_strided_ops.h>
+#include <ATen/ops/batch_norm_ops.h>
+#include <ATen/ops/cat_ops.h>
+#include <ATen/ops/clone_ops.h>
+#include <ATen/ops/contiguous_ops.h>
+#include <ATen/ops/conv2d_ops.h>
+#include <ATen/ops/convolution_backward_ops.h>
+#include <ATen/ops/copy_ops.h>
+#include <ATen/ops/detach_ops.h>
+#include <ATen/ops/dropout_ops.h>
+#include <ATen/ops/embedding_ops.h>
+#include <ATen/ops/empty_ops.h>
+#include <ATen/ops/expand_ops.h>
+#include <ATen/ops/fill_ops.h>
+#include <ATen/ops/gelu_backward_ops.h>
+#include <ATen/ops/gelu_ops.h>
+#include <ATen/ops/index_ops.h>
+#include <ATen/ops/is_nonzero_ops.h>
+#include <ATen/ops/item_ops.h>
+#include <ATen/ops/layer_norm_ops.h>
+#include <ATen/ops/lerp_ops.h>
+#include <ATen/ops/linear_ops.h>
+#include <ATen/ops/mean_ops.h>
+#include <ATen/ops/mul_ops.h>
+#include <ATen/ops/narrow_ops.h>
+#include <ATen/ops/native_batch_norm_backward_ops.h>
+#include <ATen/ops/native_layer_norm_backward_ops.h>
+#include <ATen/ops/permute_ops.h>
+#include <ATen/ops/pow_ops.h>
+#include <ATen/ops/randn_ops.h>
+#include <ATen/ops/rsub_ops.h>
+#include <ATen/ops/scaled_dot_product_attention_ops.h>
+#include <ATen/ops/select_backward_ops.h>
+#include <ATen/ops/select_ops.h>
+#include <ATen/ops/slice_ops.h>
+#include <ATen/ops/softmax_ops.h>
+#include <ATen/ops/split_ops.h>
+#include <ATen/ops/stack_ops.h>
+#include <ATen/ops/sum_ops.h>
+#include <ATen/ops/t_ops.h>
+#include <ATen/ops/threshold_backward_ops.h>
+#include <ATen/ops/to_ops.h>
+#include <ATen/ops/transpose_ops.h>
+#include <ATen/ops/unsqueeze_ops.h>
+#include <ATen/ops/view_ops.h>
+#include <ATen/ops/where_ops.h>
+#include <ATen/ops/zeros_like_ops.h>
+
+#define OBSRT_FOR_EACH_SIGNATURE(_) \
+  _(_foreach_mul__Scalar)           \
+  _(_softmax_backward_data)         \
+  _(add_Tensor)                     \
+  _(add__Tensor)                    \
+  _(add_out)                        \
+  _(addcmul_)                       \
+  _(addmm)                          \
+  _(arange)                         \
+  _(as_strided)                     \
+  _(batch_norm)                     \
+  _(cat)                            \
+  _(clone)                          \
+  _(contiguous)                     \
+  _(conv2d)                         \
+  _(convolution_backward)           \
+  _(copy_)                          \
+  _(detach_)                        \
+  _(dropout)                        \
+  _(embedding)                      \
+  _(empty_memory_format)            \
+  _(expand)                         \
+  _(fill__Scalar)                   \
+  _(gelu)                           \
+  _(gelu_backward)                  \
+  _(index_Tensor)                   \
+  _(is_nonzero)                     \
+  _(item)                           \
+  _(layer_norm)                     \
+  _(lerp__Scalar)                   \
+  _(linear)                         \
+  _(mean)                           \
+  _(mul_Tensor)                     \
+  _(mul__Tensor)                    \
+  _(narrow)                         \
+  _(native_batch_norm_backward)     \
+  _(native_layer_norm_backward)     \
+  _(permute)                        \
+  _(pow_Tensor_Scalar)              \
+  _(randn)                          \
+  _(rsub_Scalar)                    \
+  _(scaled_dot_product_attention)   \
+  _(select_backward)                \
+  _(select_int)                     \
+  _(slice_Tensor)                   \
+  _(softmax_int)                    \
+  _(split_Tensor)                   \
+  _(stack)                          \
+  _(sum_dim_IntList)                \
+  _(t)                              \
+  _(threshold_backward)             \
+  _(to_device)                      \
+  _(to_dtype)                       \
+  _(to_dtype_layout)                \
+  _(transpose_int)                  \
+  _(unsqueeze)                      \
+  _(view)                           \
+  _(where_self)                     \
+  _(zeros_like)

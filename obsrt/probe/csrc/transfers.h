@@ -1,0 +1,129 @@
+// Kernels for the few ops that copy between devices or wait for one, wherever they are called.
+// On the CPU they only pass the call on. Otherwise they time it and tell Python, which finds the
+// source line.
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/_local_scalar_dense_ops.h>
+#include <ATen/ops/copy_ops.h>
+#include <c10/core/Event.h>
+
+#include "watch.h"
+
+namespace obsrt::transfers {
+
+inline bool is_accelerator(c10::Device device) { return !device.is_cpu() && !device.is_meta(); }
+
+inline bool worth_a_look(DispatchKeySet keys) {
+  // A subclass passes its real tensors through here again.
+  return !plainly_on_cpu(keys) && active.load(std::memory_order_relaxed) && !is_traced(keys);
+}
+
+inline bool is_plain(const at::Tensor& tensor) {
+  return tensor.defined() && !tensor.key_set().has(DispatchKey::Python);
+}
+
+inline std::string outermost_name(const std::string& otherwise) {
+  const Operator* op = this_thread().running;
+  return op ? op->name : otherwise;
+}
+
+// A blocking copy first waits for the work queued before it. Waiting here, on an event, parts
+// that wait from the transfer and adds none; an event is silent under set_sync_debug_mode.
+inline double wait_for_queued_work(c10::Device device) {
+  const int64_t start = ticks();
+  try {
+    const c10::Stream stream = c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
+    if (!stream.query()) {
+      c10::Event queued(device.type());
+      queued.record(stream);
+      queued.synchronize();
+    }
+  } catch (const c10::Error&) {
+    // No events on this backend, or a device fault that the copy is about to report.
+  }
+  return to_seconds(ticks() - start);
+}
+
+inline at::Tensor& copy(DispatchKeySet keys, at::Tensor& to, const at::Tensor& from,
+                        bool non_blocking) {
+  auto run = [&]() -> at::Tensor& {
+    return at::_ops::copy_::redispatch(keys & kBelowTransferKey, to, from, non_blocking);
+  };
+  // Sparse and nested tensors copy their dense parts, which come through here one by one.
+  const bool crosses = worth_a_look(keys) && is_plain(to) && is_plain(from) &&
+                       to.device() != from.device() && !to.is_meta() && !from.is_meta() &&
+                       to.layout() == c10::kStrided && !to.is_nested() && to.numel() > 0;
+  if (!crosses) return run();
+
+  // CUDA copies a strided or converted tensor with further copy_ calls.
+  c10::impl::ExcludeDispatchKeyGuard once(DispatchKeySet({kOpKey, kTransferKey}));
+  std::optional<double> wait;
+  if (!non_blocking && (to.is_cpu() || from.is_cpu())) {
+    wait = wait_for_queued_work(to.is_cpu() ? from.device() : to.device());
+  }
+  const int64_t start = ticks();
+  run();
+  const double seconds = to_seconds(ticks() - start);
+  static const Callback& copied = *new Callback("_obsrt::copied");
+  copied({outermost_name("aten::copy_"), from, to, seconds, wait});
+  return to;
+}
+
+template <class Run>
+void time_sync(const std::string& name, c10::Device device, Run run) {
+  c10::impl::ExcludeDispatchKeyGuard once(DispatchKeySet({kOpKey, kTransferKey}));
+  const int64_t start = ticks();
+  run();
+  const double seconds = to_seconds(ticks() - start);
+  static const Callback& synced = *new Callback("_obsrt::synced");
+  synced({outermost_name(name), device, seconds});
+}
+
+inline bool waits(DispatchKeySet keys, const at::Tensor& tensor) {
+  return worth_a_look(keys) && is_plain(tensor) && is_accelerator(tensor.device());
+}
+
+// Typed, because optimizers call it on a CPU tensor for each parameter and step.
+inline at::Scalar read_scalar(DispatchKeySet keys, const at::Tensor& tensor) {
+  at::Scalar value;
+  auto run = [&] {
+    value = at::_ops::_local_scalar_dense::redispatch(keys & kBelowTransferKey, tensor);
+  };
+  waits(keys, tensor) ? time_sync("aten::item", tensor.device(), run) : run();
+  return value;
+}
+
+inline void syncing_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack) {
+  const auto& schema = handle.schema();
+  const auto arguments = torch::jit::last(*stack, schema.arguments().size());
+  auto run = [&] { handle.redispatchBoxed(keys & kBelowTransferKey, stack); };
+  if (!arguments[0].isTensor() || !waits(keys, arguments[0].toTensor())) return run();
+  // Told the size of its result, repeat_interleave has nothing to wait for.
+  const auto size = schema.argumentIndexWithName("output_size");
+  if (size && !arguments[*size].isNone()) return run();
+  time_sync(schema.name(), arguments[0].toTensor().device(), run);
+}
+
+}  // namespace obsrt::transfers
+
+namespace obsrt {
+
+inline void register_transfer_kernels(Registrations& registrations, const NameSet& syncing_ops) {
+  using c10::KernelFunction;
+  auto& dispatcher = c10::Dispatcher::singleton();
+  auto add = [&](const c10::OperatorName& name, KernelFunction kernel) {
+    registrations.push_back(dispatcher.registerImpl(name, kTransferKey, std::move(kernel),
+                                                    std::nullopt, nullptr, "obsrt"));
+  };
+  add({"aten::copy_", ""}, KernelFunction::makeFromUnboxedFunction(TORCH_FN(transfers::copy)));
+  for (const std::string& qualified : syncing_ops) {
+    const size_t dot = std::min(qualified.find('.'), qualified.size());
+    add({qualified.substr(0, dot), qualified.substr(std::min(dot + 1, qualified.size()))},
+        qualified == "aten::_local_scalar_dense"
+            ? KernelFunction::makeFromUnboxedFunction(TORCH_FN(transfers::read_scalar))
+            : KernelFunction::makeFromBoxedFunction<&transfers::syncing_op>());
+  }
+}
+
+}  // namespace obsrt

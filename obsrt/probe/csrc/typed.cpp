@@ -1,0 +1,135 @@
+// The hot path: kernels that see an op's arguments unboxed.
+//
+// There is one kernel for each C++ signature rather than for each op, so some sixty
+// instantiations cover what models call. Boxing instead costs about 20% on a tiny op.
+#include <ATen/core/IListRef.h>
+
+#include "signatures.h"
+#include "watch.h"
+
+namespace obsrt {
+namespace {
+
+template <class T>
+void add_input(Devices&, const T&) {}
+void add_input(Devices& devices, const at::Tensor& tensor) { devices.add(tensor); }
+void add_input(Devices& devices, const std::optional<at::Tensor>& tensor) {
+  if (tensor) devices.add(*tensor);
+}
+// Random ops are left to the boxed kernel, which checks their generator.
+void add_input(Devices&, const std::optional<at::Generator>&) = delete;
+void add_input(Devices& devices, const at::TensorList& tensors) {
+  for (const at::Tensor& tensor : tensors) devices.add(tensor);
+}
+void add_input(Devices& devices, const at::ITensorListRef& tensors) {
+  for (const at::Tensor& tensor : tensors) devices.add(tensor);
+}
+void add_input(Devices& devices, const c10::List<std::optional<at::Tensor>>& tensors) {
+  for (size_t i = 0; i < tensors.size(); ++i) add_input(devices, tensors.get(i));
+}
+
+template <class T>
+void add_request(Devices&, const T&) {}
+void add_request(Devices& devices, const c10::Device& device) { devices.request(device); }
+void add_request(Devices& devices, const std::optional<c10::Device>& device) {
+  if (device) devices.request(*device);
+}
+
+template <class Signature>
+class TypedKernel;
+
+template <class Result, class... Args>
+class TypedKernel<Result(Args...)> final : public c10::OperatorKernel {
+ public:
+  // Throws unless the op has exactly this signature.
+  explicit TypedKernel(const c10::OperatorHandle& handle)
+      : handle_(handle.typed<Result(Args...)>()), op_(operator_named(handle.operator_name())) {}
+
+  Result operator()(DispatchKeySet keys, Args... args) {
+    Devices devices;
+    bool usual = active.load(std::memory_order_relaxed);
+    if (!plainly_on_cpu(keys)) {
+      usual = usual && !keys.has(DispatchKey::Python);
+      if (usual) (add_input(devices, args), ...);
+    }
+    if (!usual || devices.mixed()) [[unlikely]] {
+      return hand_over(keys, std::forward<Args>(args)...);
+    }
+    (add_request(devices, args), ...);
+
+    Thread& thread = this_thread();
+    Outermost outermost(thread, op_);
+    Span span(thread, op_, devices.chosen);
+    try {
+      return handle_.redispatch(keys & kBelowOpKey, std::forward<Args>(args)...);
+    } catch (...) {
+      span.fail();
+      throw;
+    }
+  }
+
+ private:
+  [[gnu::cold, gnu::noinline]] Result hand_over(DispatchKeySet keys, Args... args) {
+    return c10::impl::BoxedKernelWrapper<Result(Args...)>::call(
+        c10::BoxedKernel::makeFromFunction<&boxed_kernel>(), handle_, keys,
+        std::forward<Args>(args)...);
+  }
+
+  c10::TypedOperatorHandle<Result(Args...)> handle_;
+  Operator& op_;
+};
+
+template <class Signature>
+c10::KernelFunction make_kernel(const c10::OperatorHandle& handle) {
+  return c10::KernelFunction::makeFromUnboxedFunctor<false, TypedKernel<Signature>>(
+      std::make_unique<TypedKernel<Signature>>(handle));
+}
+
+void append_type(std::string& shape, const c10::Type& type) {
+  shape += static_cast<char>(type.kind());
+  for (const auto& contained : type.containedTypes()) append_type(shape, *contained);
+}
+
+// Schemas of one shape nearly always share a C++ signature.
+std::string shape_of(const c10::FunctionSchema& schema) {
+  std::string shape;
+  for (const auto* list : {&schema.arguments(), &schema.returns()}) {
+    for (const c10::Argument& argument : *list) {
+      append_type(shape, *argument.real_type());
+      shape += argument.alias_info() && argument.alias_info()->isWrite() ? '!' : ',';
+    }
+    shape += '>';
+  }
+  return shape;
+}
+
+}  // namespace
+
+void register_typed_kernels(Registrations& registrations) {
+  auto& dispatcher = c10::Dispatcher::singleton();
+  std::unordered_multimap<std::string, c10::KernelFunction (*)(const c10::OperatorHandle&)> makers;
+#define OBSRT_ADD_SIGNATURE(op)                                                                    \
+  makers.emplace(                                                                                  \
+      shape_of(                                                                                    \
+          dispatcher.findSchemaOrThrow(at::_ops::op::name, at::_ops::op::overload_name).schema()), \
+      &make_kernel<at::_ops::op::schema>);
+  OBSRT_FOR_EACH_SIGNATURE(OBSRT_ADD_SIGNATURE)
+
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    if (!name.name.starts_with("aten::") || ops_with_host_arguments.contains(name.name)) continue;
+    const auto handle = dispatcher.findSchema(name);
+    if (!handle) continue;
+    auto [maker, end] = makers.equal_range(shape_of(handle->schema()));
+    for (; maker != end; ++maker) {
+      try {
+        registrations.push_back(dispatcher.registerImpl(name, kOpKey, maker->second(*handle),
+                                                        std::nullopt, nullptr, "obsrt"));
+        break;
+      } catch (const c10::Error&) {
+        // Same shape, other signature: the next maker or the boxed fallback takes it.
+      }
+    }
+  }
+}
+
+}  // namespace obsrt

@@ -1,0 +1,260 @@
+"""The probe for machines with no compiler: the native one's kernels, written in Python.
+
+Each op gets a kernel of its own, because a Python fallback kernel fails an assertion in PyTorch
+whenever a dispatch mode or a tensor subclass is involved.
+"""
+
+import contextlib
+import functools
+import threading
+from collections import Counter
+from collections.abc import Callable
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
+
+from obsrt.ledger import DurationsBy
+from obsrt.patches import Patches, never_compiled
+from obsrt.placement import copies
+from obsrt.placement.placer import Plan
+from obsrt.placement.rules import OPS_WITH_HOST_ARGUMENTS
+from obsrt.probe import keys
+from obsrt.probe.base import OpCounts, Probe
+from obsrt.probe.python_calls import Overload, device_label, is_traced, survey
+from obsrt.probe.transfers import SYNCING_OPS
+from obsrt.snapshot import MAX_DEVICES, MAX_OPS, OTHER, OpKey
+
+_OP_KEY = DispatchKeySet(keys.OP_KEY)
+_BOTH_KEYS = _OP_KEY | DispatchKeySet(keys.TRANSFER_KEY)
+_BELOW_OP_KEY = torch._C._dispatch_keyset_full_after(keys.OP_KEY)
+_BELOW_BOTH_KEYS = torch._C._dispatch_keyset_full_after(keys.TRANSFER_KEY)
+
+# Bookkeeping, and the two ops that make a Parameter or another subclass: a result that has been
+# through Python is a plain Tensor for good.
+_UNWATCHED = ("profiler::", "prim::", "_obsrt::")
+_UNWATCHED_OPS = ("aten::detach", "aten::alias")
+
+
+class _Running(threading.local):
+    op: str | None = None  # the op that the program called
+    started = 0.0
+
+
+class _Names:
+    """The first names to be seen; the rest are `other`."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._known = {OTHER}
+
+    def fold(self, name: str) -> str:
+        if name not in self._known:
+            if len(self._known) >= self._capacity:
+                return OTHER
+            self._known.add(name)
+        return name
+
+
+class PythonProbe(Probe):
+    kind = "python"
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._active = False
+        self._running = _Running()
+        self._libraries: dict[str, torch.library.Library] = {}
+        self._overloads: dict[str, Overload] = {}
+        self._hooks = Patches()
+
+    def read(self) -> OpCounts:
+        errors = Counter({key: row.count for key, row in self._failures.read().items()})
+        return OpCounts(self._durations.read(), dict(errors))
+
+    def _activate(self) -> None:
+        self._durations = DurationsBy[OpKey](self.services.buckets)
+        self._failures = DurationsBy[OpKey](())
+        self._ops, self._devices = _Names(MAX_OPS), _Names(MAX_DEVICES)
+        self._active = True
+
+    def _deactivate(self) -> None:
+        self._active = False
+
+    def _install(self) -> None:
+        self._library("_").fallback(torch.library.fallthrough_kernel, keys.OP_KEY_NAME)
+        for name in torch._C._dispatch_get_all_op_names():
+            self._watch(name)
+        self._register("aten::copy_", keys.TRANSFER_KEY_NAME, self._copy_kernel)
+        for name in SYNCING_OPS:
+            self._register(name, keys.TRANSFER_KEY_NAME, self._sync_kernel)
+
+        get_packet, new_tensor = torch._ops._get_packet, torch.Tensor.__new__
+
+        def get_watched_packet(op: str, module: str) -> Any:
+            """An op that is defined later passes through here when Python first looks it up."""
+            packet, overloads = get_packet(op, module)
+            for overload in overloads or ():
+                name = f"{op}.{overload}" if overload else op
+                if not op.startswith("aten::") and torch._C._dispatch_has_kernel(name):
+                    self._watch(name)
+            return packet, overloads
+
+        def new_unwatched_tensor(cls: type, *args: Any, **kwargs: Any) -> Any:
+            with _ExcludeDispatchKeyGuard(_BOTH_KEYS):
+                return new_tensor(cls, *args, **kwargs)
+
+        self._hooks.set(torch._ops, "_get_packet", get_watched_packet)
+        self._hooks.set(torch.Tensor, "__new__", staticmethod(new_unwatched_tensor))
+
+    def _uninstall(self) -> None:
+        self._hooks.undo()
+        self._overloads.clear()
+        while self._libraries:
+            self._libraries.popitem()[1]._destroy()
+
+    def _library(self, namespace: str) -> torch.library.Library:
+        if namespace not in self._libraries:
+            self._libraries[namespace] = torch.library.Library(namespace, "IMPL")
+        return self._libraries[namespace]
+
+    def _register(self, name: str, key: str, kernel: Callable[..., Any]) -> Overload:
+        overload = Overload(name)
+        bound = functools.partial(kernel, overload)
+        self._library(name.partition("::")[0]).impl(name, bound, key, with_keyset=True)
+        return overload
+
+    def _watch(self, name: str) -> None:
+        if name in self._overloads:
+            self._overloads[name].forget_schema()  # it may have been deleted and defined again
+        elif not name.startswith(_UNWATCHED) and name not in _UNWATCHED_OPS:
+            self._overloads[name] = self._register(name, keys.OP_KEY_NAME, self._op_kernel)
+
+    @never_compiled
+    def _op_kernel(self, overload: Overload, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not self._active:
+            keys.set_watched(False)
+        if not self._active or is_traced(keyset, args):
+            with _ExcludeDispatchKeyGuard(_BOTH_KEYS):
+                return overload.redispatch(keyset & _BELOW_BOTH_KEYS, args, kwargs)
+
+        with torch._C.DisableTorchFunction():
+            device, mixed = survey((*args, *kwargs.values()))
+        running, result, failed = self._running, None, True
+        outer, running.op, running.started = running.op, overload.op, perf_counter()
+        try:
+            with _ExcludeDispatchKeyGuard(_OP_KEY):
+                if mixed or (device and overload.op in OPS_WITH_HOST_ARGUMENTS):
+                    result, device = self._run_mixed(overload, keyset, args, kwargs)
+                else:
+                    result = overload.redispatch(keyset & _BELOW_OP_KEY, args, kwargs)
+            failed = False
+            return result
+        finally:
+            seconds = perf_counter() - running.started
+            running.op = outer
+            key = OpKey(
+                self._ops.fold(overload.op), self._devices.fold(device_label(device, result))
+            )
+            self._durations.observe(key, seconds)
+            if failed:
+                self._failures.observe(key, seconds)
+
+    def _run_mixed(
+        self, overload: Overload, keyset: Any, args: Any, kwargs: dict[str, Any]
+    ) -> tuple[Any, torch.device | None]:
+        rules, placer = overload.rules, self.services.placer
+        arguments = overload.in_schema_order(args, kwargs)
+        write_backs: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+        def run(plan: Plan) -> Any:
+            for each, copy in plan.replacements:
+                if each.item is None:
+                    arguments[each.position] = copy
+                else:
+                    arguments[each.position][each.item] = copy
+            write_backs.extend(plan.write_backs)
+            self._running.started = perf_counter()  # the time so far went to placement
+            if plan.replacements:
+                return overload.call(*overload.like(arguments, args, kwargs))
+            return overload.redispatch(keyset & _BELOW_OP_KEY, args, kwargs)
+
+        plan = placer.prepare(rules, arguments)
+        try:
+            result = run(plan)
+        except RuntimeError as error:
+            if type(error) is not RuntimeError:
+                raise
+            plan = placer.recover(rules, arguments, str(error))
+            if not plan.replacements:
+                raise
+            result = run(plan)
+        if write_backs:
+            copies.write_back(write_backs)
+            if isinstance(result, tuple):
+                originals = {id(copy): original for original, copy in write_backs}
+                result = tuple(originals.get(id(each), each) for each in result)
+        return result, survey(arguments)[0]
+
+    def _worth_a_look(self, keyset: Any, *tensors: Any) -> bool:
+        return (
+            self._active
+            and not is_traced(keyset, tensors)
+            and all(map(_is_plain, tensors))
+            and not all(tensor.is_cpu for tensor in tensors)
+        )
+
+    @never_compiled
+    def _copy_kernel(self, overload: Overload, keyset: Any, /, *args: Any) -> Any:
+        dst, src, non_blocking = (*args, False)[:3]
+        below = keyset & _BELOW_BOTH_KEYS
+        with torch._C.DisableTorchFunction():
+            crosses = self._worth_a_look(keyset, dst, src) and dst.device != src.device
+            # Sparse and nested tensors copy their dense parts, which come through here again.
+            in_parts = crosses and (dst.layout != torch.strided or dst.is_nested)
+        if in_parts or (isinstance(src, torch.Tensor) and not crosses):
+            return overload.redispatch(below, args, {})
+        with _ExcludeDispatchKeyGuard(_BOTH_KEYS), torch._C.DisableTorchFunction():
+            if not crosses or dst.numel() == 0:
+                return overload.redispatch(below, args, {})
+            wait = None
+            if not non_blocking and (dst.is_cpu or src.is_cpu):
+                wait = _wait_for_queued_work(src.device if dst.is_cpu else dst.device)
+            started = perf_counter()
+            result = overload.redispatch(below, args, {})
+            seconds = perf_counter() - started
+            self.services.transfers.copied(self._running.op or overload.op, src, dst, seconds, wait)
+            return result
+
+    @never_compiled
+    def _sync_kernel(self, overload: Overload, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        below = keyset & _BELOW_BOTH_KEYS
+        with torch._C.DisableTorchFunction():
+            waits = self._worth_a_look(keyset, args[0]) and kwargs.get("output_size") is None
+            device = args[0].device if waits else None
+        if device is None:
+            return overload.redispatch(below, args, kwargs)
+        with _ExcludeDispatchKeyGuard(_BOTH_KEYS):
+            started = perf_counter()
+            result = overload.redispatch(below, args, kwargs)
+        seconds = perf_counter() - started
+        self.services.transfers.synced(self._running.op or overload.op, device, seconds)
+        return result
+
+
+def _is_plain(value: Any) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and not torch._C._dispatch_keys(value).has(DispatchKey.Python)
+        and not value.is_meta
+    )
+
+
+def _wait_for_queued_work(device: torch.device) -> float:
+    """As `wait_for_queued_work` in csrc/transfers.h."""
+    started = perf_counter()
+    with contextlib.suppress(RuntimeError):
+        stream = torch.accelerator.current_stream(device.index)
+        if not stream.query():
+            stream.record_event().synchronize()
+    return perf_counter() - started

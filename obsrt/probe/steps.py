@@ -1,0 +1,73 @@
+"""Times steps: from one optimizer step to the next, or as the program marks them."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from obsrt.ledger import Ledger
+
+
+class StepTimer:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._hooks: list[Any] = []
+        self._marked = False  # once the program marks steps, its optimizers no longer do
+        self._thread = _ThreadSteps()
+
+    def watch_optimizers(self) -> None:
+        from torch.compiler import is_compiling
+        from torch.optim.optimizer import (
+            register_optimizer_step_post_hook,
+            register_optimizer_step_pre_hook,
+        )
+
+        # While torch.compile traces an optimizer, the hooks must leave nothing in the graph.
+        def before(optimizer: object, *call: object) -> None:
+            if not is_compiling():
+                self._thread.stepping = True
+
+        def after(optimizer: object, *call: object) -> None:
+            if not is_compiling():
+                self._optimizer_stepped(id(optimizer))
+
+        self._hooks = [
+            register_optimizer_step_pre_hook(before),
+            register_optimizer_step_post_hook(after),
+        ]
+
+    def stop(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    @contextlib.contextmanager
+    def marked_step(self) -> Iterator[None]:
+        self._marked = True
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self._ledger.steps.observe(time.perf_counter() - started)
+
+    def _optimizer_stepped(self, optimizer: int) -> None:
+        thread = self._thread
+        # An optimizer that wraps or extends another runs the hooks twice, one pair in the other.
+        if self._marked or not thread.stepping:
+            return
+        thread.stepping = False
+        # With several optimizers, as in a GAN, a step ends when one of them comes round again.
+        if thread.optimizers and optimizer not in thread.optimizers:
+            thread.optimizers.add(optimizer)
+            return
+        now = time.perf_counter()
+        if thread.optimizers:
+            self._ledger.steps.observe(now - thread.started)
+        thread.started, thread.optimizers = now, {optimizer}
+
+
+class _ThreadSteps(threading.local):
+    def __init__(self) -> None:
+        self.stepping = False
+        self.started = 0.0
+        self.optimizers: set[int] = set()
