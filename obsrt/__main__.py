@@ -1,0 +1,5 @@
+import sys
+
+from obsrt.cli import main
+
+sys.exit(main())

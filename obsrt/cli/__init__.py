@@ -1,0 +1,31 @@
+"""The `obsrt` command. Each subcommand is a module with `configure(parser)` and `main(args)`."""
+
+import argparse
+from collections.abc import Sequence
+
+from obsrt.cli import build, demo, doctor, run
+from obsrt.cli.options import Parser
+from obsrt.errors import ObsrtError
+from obsrt.messages import say
+from obsrt.version import __version__
+
+_COMMANDS = (run, demo, doctor, build)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = Parser(prog="obsrt", description="See and control where every PyTorch op runs.")
+    parser.add_argument("--version", action="version", version=f"obsrt {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in _COMMANDS:
+        name = module.__name__.rpartition(".")[2]
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(main=module.main)
+        module.configure(command)
+    args: argparse.Namespace = parser.parse_args(argv)
+    try:
+        return int(args.main(args))
+    except ObsrtError as error:
+        say(f"error: {error}")
+        return 2
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""The catalogue of metrics, the collector that fills it, and the HTTP endpoint."""

@@ -1,0 +1,187 @@
+"""Every metric, defined once. The collector, the dashboards and the manual are made from this."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from obsrt.snapshot import OTHER, OTHER_SITE, Site, Snapshot
+
+Kind = Literal["counter", "gauge", "histogram"]
+Series = Mapping[Any, Any]
+"""A number or a `Histogram` for each tuple of label values."""
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    kind: Kind
+    labels: tuple[str, ...]
+    help: str
+    read: Callable[[Snapshot], Series]
+
+
+CATALOGUE: list[Metric] = []
+
+
+def _define(
+    name: str, kind: Kind, labels: str, help: str, read: Callable[[Snapshot], Series]
+) -> Metric:
+    CATALOGUE.append(Metric(name, kind, tuple(labels.split()), help, read))
+    return CATALOGUE[-1]
+
+
+def _tallied(name: str, labels: str, help: str, table: str, amount: str = "calls") -> Metric:
+    """A counter that sums one of a snapshot's tables over the labels that it leaves out."""
+
+    def read(snapshot: Snapshot) -> Series:
+        series: dict[tuple[str, ...], float] = defaultdict(int, {} if labels else {(): 0})
+        for key, tally in getattr(snapshot, table).items():
+            values = (getattr(key, label) for label in labels.split())
+            series[tuple(v.label if isinstance(v, Site) else v for v in values)] += getattr(
+                tally, amount
+            )
+        return series
+
+    return _define(name, "counter", labels, help, read)
+
+
+def _folded(snapshot: Snapshot) -> Series:
+    tables: tuple[Series, ...] = (
+        snapshot.copies,
+        snapshot.syncs,
+        snapshot.warnings,
+        snapshot.errors,
+    )
+    sites = sum(row.calls for rows in tables for k, row in rows.items() if k.site == OTHER_SITE)
+    return {(): sites + sum(row.count for key, row in snapshot.ops.items() if OTHER in key)}
+
+
+OP_DURATION = _define(
+    "obsrt_op_duration_seconds",
+    "histogram",
+    "op device",
+    "Host time of each op that the program or autograd called, failed calls included.",
+    lambda snapshot: snapshot.ops,
+)
+OP_ERRORS = _define(
+    "obsrt_op_errors_total",
+    "counter",
+    "op device",
+    "Ops that raised an exception.",
+    lambda snapshot: snapshot.op_errors,
+)
+ALL_OP_ERRORS = _define(
+    "obsrt_all_op_errors_total",
+    "counter",
+    "",
+    "Ops that raised an exception, in one series that starts at zero.",
+    lambda snapshot: {(): sum(snapshot.op_errors.values())},
+)
+
+COPIES = _tallied("obsrt_copies_total", "src dst cause", "Copies between devices.", "copies")
+COPY_BYTES = _tallied(
+    "obsrt_copy_bytes_total", "src dst cause", "Bytes copied between devices.", "copies", "bytes"
+)
+COPY_DURATION = _define(
+    "obsrt_copy_duration_seconds",
+    "histogram",
+    "src dst",
+    "Host time of each copy, without its wait for earlier work on the device.",
+    lambda snapshot: snapshot.copy_durations,
+)
+SITE_COPIES = _tallied(
+    "obsrt_site_copies_total", "src dst cause site", "Copies, by source line.", "copies"
+)
+SITE_COPY_BYTES = _tallied(
+    "obsrt_site_copy_bytes_total",
+    "src dst cause site",
+    "Bytes copied, by source line.",
+    "copies",
+    "bytes",
+)
+ALL_COPIES = _tallied(
+    "obsrt_all_copies_total", "", "Copies, in one series that starts at zero.", "copies"
+)
+ALL_COPY_BYTES = _tallied(
+    "obsrt_all_copy_bytes_total",
+    "",
+    "Bytes copied, in one series that starts at zero.",
+    "copies",
+    "bytes",
+)
+
+SYNCS = _tallied(
+    "obsrt_syncs_total", "op device site", "Times that the host waited for a device.", "syncs"
+)
+SYNC_WAIT = _tallied(
+    "obsrt_sync_wait_seconds_total",
+    "op device site",
+    "Time that the host waited for a device.",
+    "syncs",
+    "seconds",
+)
+ALL_SYNCS = _tallied(
+    "obsrt_all_syncs_total", "", "Syncs, in one series that starts at zero.", "syncs"
+)
+ALL_SYNC_WAIT = _tallied(
+    "obsrt_all_sync_wait_seconds_total",
+    "",
+    "Time in syncs, in one series that starts at zero.",
+    "syncs",
+    "seconds",
+)
+
+PLACEMENT_WARNINGS = _tallied(
+    "obsrt_placement_warnings_total",
+    "op src dst site",
+    "Inputs that the warn policy copied to their op's device.",
+    "warnings",
+)
+PLACEMENT_ERRORS = _tallied(
+    "obsrt_placement_errors_total",
+    "op src dst site",
+    "Ops that were refused because an argument was on another device.",
+    "errors",
+)
+ALL_PLACEMENT_WARNINGS = _tallied(
+    "obsrt_all_placement_warnings_total",
+    "",
+    "Placement warnings, in one series that starts at zero.",
+    "warnings",
+)
+ALL_PLACEMENT_ERRORS = _tallied(
+    "obsrt_all_placement_errors_total",
+    "",
+    "Placement errors, in one series that starts at zero.",
+    "errors",
+)
+
+STEP_DURATION = _define(
+    "obsrt_step_duration_seconds",
+    "histogram",
+    "",
+    "Time from one optimizer step to the next, or inside obsrt.step().",
+    lambda snapshot: {(): snapshot.steps},
+)
+DEVICE_MEMORY = _define(
+    "obsrt_device_memory_bytes",
+    "gauge",
+    "device state",
+    "Memory: allocated, reserved and total on an accelerator; resident and total on the CPU.",
+    lambda snapshot: snapshot.memory,
+)
+FOLDED = _define(
+    "obsrt_folded_events_total",
+    "counter",
+    "",
+    "Events that were counted under the label value other, because a cap was reached.",
+    _folded,
+)
+BUILD_INFO = _define(
+    "obsrt_build_info",
+    "gauge",
+    "version torch probe",
+    "Always 1. The labels give the versions of obsrt and torch, and the probe in use.",
+    lambda snapshot: {snapshot.build: 1},
+)
