@@ -57,12 +57,18 @@ class DurationsBy(Generic[Key]):
         self._bounds = bounds
         self._rows: dict[Key, Durations] = {}
 
-    def observe(self, key: Key, seconds: float) -> None:
-        row = self._rows.get(key) or self._rows.setdefault(key, Durations(self._bounds))
-        row.observe(seconds)
+    def row(self, key: Key) -> Durations:
+        return self._rows.get(key) or self._rows.setdefault(key, Durations(self._bounds))
 
     def read(self) -> dict[Key, Histogram]:
         return {key: row.read() for key, row in self._rows.copy().items()}
+
+
+def count(row: Tally, nbytes: int = 0, seconds: float = 0.0) -> None:
+    with _lock:
+        row.calls += 1
+        row.bytes += nbytes
+        row.seconds += seconds
 
 
 class Tallies(Generic[Key]):
@@ -72,18 +78,15 @@ class Tallies(Generic[Key]):
         self._fold = fold
         self._rows: dict[Key, Tally] = {}
 
-    def add(self, key: Key, *, nbytes: int = 0, seconds: float = 0.0) -> None:
+    def row(self, key: Key) -> Tally:
         with _lock:
             if key not in self._rows and len(self._rows) >= MAX_SITE_ROWS:
                 key = self._fold(key)
-            row = self._rows.get(key) or self._rows.setdefault(key, Tally())
-            row.calls += 1
-            row.bytes += nbytes
-            row.seconds += seconds
+            return self._rows.get(key) or self._rows.setdefault(key, Tally())
 
     def read(self) -> dict[Key, Tally]:
         with _lock:
-            return {key: copy.copy(row) for key, row in self._rows.copy().items()}
+            return {key: copy.copy(row) for key, row in self._rows.copy().items() if row.calls}
 
 
 def _without_op_and_site(key: Any) -> Any:

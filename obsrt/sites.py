@@ -6,8 +6,7 @@ import os
 import sys
 import sysconfig
 from collections.abc import Iterator
-from enum import Enum
-from types import FrameType
+from types import CodeType, FrameType
 
 from obsrt.installed import find_torch
 from obsrt.snapshot import UNKNOWN_SITE, Site
@@ -17,23 +16,25 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 DEMO_PROGRAM = _PACKAGE + os.path.join("programs", "demo_train.py")
 
 
-class _Owner(Enum):
-    RUNTIME = "torch, obsrt or the standard library"
-    LIBRARY = "an installed package"
-    USER = "anything else"
+_CACHED_SITES = 4096
+_sites: dict[tuple[int, int], tuple[Site, CodeType]] = {}  # holding the code keeps its id its own
+
+_RUNTIME = "torch, obsrt or the standard library"
+_LIBRARY = "an installed package"
+_USER = "anything else"
 
 
-@functools.lru_cache(maxsize=4096)
-def _owner(file: str) -> _Owner:
+@functools.lru_cache(maxsize=_CACHED_SITES)
+def _owner(file: str) -> str:
     if file == DEMO_PROGRAM:
-        return _Owner.USER
+        return _USER
     if file.startswith((_PACKAGE, f"{find_torch().root}{os.sep}", "<frozen ")):
-        return _Owner.RUNTIME
+        return _RUNTIME
     if not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep)):
-        return _Owner.LIBRARY
+        return _LIBRARY
     if file.startswith(sysconfig.get_path("stdlib") + os.sep):
-        return _Owner.RUNTIME
-    return _Owner.USER
+        return _RUNTIME
+    return _USER
 
 
 def stack(frame: FrameType | None) -> Iterator[FrameType]:
@@ -42,16 +43,27 @@ def stack(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def _site_at(frame: FrameType) -> Site:
+    # Cached, because a line number takes a scan of the function's whole line table.
+    code = frame.f_code
+    key = (id(code), frame.f_lasti)
+    known = _sites.get(key)
+    if known is None:
+        if len(_sites) >= _CACHED_SITES:
+            _sites.clear()
+        known = _sites[key] = Site(code.co_filename, frame.f_lineno, code.co_name), code
+    return known[0]
+
+
 def _site_of(frame: FrameType | None) -> Site | None:
     library: Site | None = None
     while frame is not None:
-        code = frame.f_code
-        owner = _owner(code.co_filename)
-        if owner is _Owner.USER:
-            site = Site(code.co_filename, frame.f_lineno, code.co_name)
-            return library._replace(caller=site) if library else site
-        if owner is _Owner.LIBRARY and library is None:
-            library = Site(code.co_filename, frame.f_lineno, code.co_name)
+        owner = _owner(frame.f_code.co_filename)
+        if owner is _USER:
+            site = _site_at(frame)
+            return Site(*library[:3], site) if library else site
+        if owner is _LIBRARY and library is None:
+            library = _site_at(frame)
         frame = frame.f_back
     return library
 

@@ -162,7 +162,7 @@ STEP_DURATION = _define(
     "histogram",
     "",
     "Time from one optimizer step to the next, or inside obsrt.step().",
-    lambda snapshot: {(): snapshot.steps},
+    lambda snapshot: {(): snapshot.steps} if snapshot.steps.count else {},
 )
 DEVICE_MEMORY = _define(
     "obsrt_device_memory_bytes",

@@ -11,7 +11,7 @@ import torch
 
 from obsrt import sites
 from obsrt.errors import PlacementError
-from obsrt.ledger import Ledger
+from obsrt.ledger import Ledger, count
 from obsrt.messages import harmless, say, say_once
 from obsrt.placement import copies, explain
 from obsrt.placement.mismatch import CPU, Input, Mismatch, Move, find_mismatch, inputs_of, nbytes
@@ -20,6 +20,7 @@ from obsrt.placement.rules import Role, Rules
 from obsrt.snapshot import MAX_SITE_ROWS, PlacementKey, Site
 
 _ABOUT_DEVICES = re.compile(r"device|\b(cpu|gpu|cuda|sim)|should be the same", re.IGNORECASE)
+_ABOUT_A_MIX = re.compile(r"same device|DeviceType, but got")
 _DEVICE_FAULT = re.compile(r"out of memory|CUDA error|not implemented", re.IGNORECASE)
 
 
@@ -54,7 +55,7 @@ class Placer:
         if "for generator" in torch_said:
             self._refuse_generator(rules, arguments, torch_said)
         mismatch = find_mismatch(rules, arguments)
-        if mismatch is None and "same device" in torch_said:
+        if mismatch is None and _ABOUT_A_MIX.search(torch_said):  # this op takes no CPU scalar
             mismatch = find_mismatch(rules, arguments, allow_host_scalars=False)
         if mismatch is None:
             return Plan()
@@ -66,7 +67,7 @@ class Placer:
         if not why_not:
             return self._copy(rules, arguments, mismatch, policy)
         site = sites.current_site()
-        self._ledger.errors.add(_key(mismatch, mismatch.moves[0], site))
+        count(self._ledger.errors.row(_key(mismatch, mismatch.moves[0], site)))
         raise PlacementError(explain.refusal(mismatch, site, why_not, torch_said)) from None
 
     def _policy(self) -> str:
@@ -90,9 +91,8 @@ class Placer:
     def _report(self, mismatch: Mismatch, site: Site, policy: str) -> None:
         if policy == "warn":
             for move in mismatch.moves:
-                self._ledger.warnings.add(
-                    _key(mismatch, move, site), nbytes=nbytes(move.input.tensor)
-                )
+                row = self._ledger.warnings.row(_key(mismatch, move, site))
+                count(row, nbytes(move.input.tensor))
         # Copying a Parameter hides a layer that is not being trained, so that is always said.
         parameter = next((m for m in mismatch.moves if explain.is_parameter(m.input.tensor)), None)
         new_parameter = parameter is not None and self._first_time("parameter", site)
@@ -120,7 +120,7 @@ class Placer:
         devices += [each.tensor.device for each in inputs]
         src, dst = str(generator.device), str(devices[0] if devices else CPU)
         site = sites.current_site()
-        self._ledger.errors.add(PlacementKey(rules.op, src, dst, site))
+        count(self._ledger.errors.row(PlacementKey(rules.op, src, dst, site)))
         message = explain.generator_refusal(rules.op, inputs, src, dst, site, torch_said)
         raise PlacementError(message) from None
 

@@ -122,7 +122,7 @@ def _compile(target: Target, compiler: Compiler, scratch: Path, log: Path) -> Pa
         if result.returncode:
             log.write_text(result.stdout + result.stderr)
             lines = result.stderr.splitlines() or [f"exit status {result.returncode}"]
-            cause = next((line for line in lines if "error" in line), lines[-1])
+            cause = next((line for line in lines if "error:" in line), lines[-1])
             raise BuildError(
                 f"cannot build {target.title}: {shlex.join(compiler.command)} failed with "
                 f"'{cause[:300]}' (all of it is in {log}). {_GET_A_COMPILER}"

@@ -156,9 +156,9 @@ class PythonProbe(Probe):
             key = OpKey(
                 self._ops.fold(overload.op), self._devices.fold(device_label(device, result))
             )
-            self._durations.observe(key, seconds)
+            self._durations.row(key).observe(seconds)
             if failed:
-                self._failures.observe(key, seconds)
+                self._failures.row(key).observe(seconds)
 
     def _run_mixed(
         self, overload: Overload, keyset: Any, args: Any, kwargs: dict[str, Any]
