@@ -1,0 +1,62 @@
+"""A process has one kind of accelerator: simulated GPUs, or CUDA under `--device cuda`."""
+
+import os
+
+import pytest
+import torch
+from processes import ENVIRONMENT
+
+import obsrt
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=["sim", "cuda"], default="sim", help="The GPUs to use.")
+    parser.addoption("--all-ops", action="store_true", help="Sweep the whole operator database.")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"gpu", "second_gpu"} & set(item.fixturenames):
+            item.add_marker("devices")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def kind(request):
+    """Simulation has to begin before the process's first backward pass."""
+    for name in set(os.environ) - set(ENVIRONMENT):
+        if name.startswith("OBSRT_"):
+            del os.environ[name]
+    kind = request.config.getoption("--device")
+    obsrt.start(port=None, probe="native", simulate_gpus=2 if kind == "sim" else 0).stop()
+    return kind
+
+
+@pytest.fixture
+def gpu(kind):
+    return f"{kind}:0"
+
+
+@pytest.fixture
+def second_gpu(kind):
+    if torch.accelerator.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    return f"{kind}:1"
+
+
+@pytest.fixture(scope="module", params=["native", "python"])
+def probe(request):
+    return request.param
+
+
+@pytest.fixture
+def watch(probe):
+    """Starts a session on each probe in turn."""
+    return lambda **settings: obsrt.start(**{"port": None, "probe": probe, **settings})
+
+
+@pytest.fixture(autouse=True)
+def _leave_no_session():
+    torch.manual_seed(0)
+    yield
+    if session := obsrt.current_session():
+        session.stop()

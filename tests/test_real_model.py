@@ -1,0 +1,25 @@
+import subprocess
+import sys
+
+from processes import OBSRT, ROOT, announced_port, background, prometheus, script, succeed
+
+EXAMPLE = ROOT / "examples" / "finetune_gpt2.py"
+
+
+def test_a_hugging_face_script_prints_the_same_and_prometheus_shows_its_ops(tmp_path):
+    expected = succeed(sys.executable, EXAMPLE).stdout
+    # A short run could end between two scrapes, so the process stays until it has been seen.
+    source = "import runpy, sys; runpy.run_path(sys.argv[1]); print('done', flush=True); input()"
+    command = [*OBSRT, "run", "--port=0", "--probe=native", script(tmp_path, source), EXAMPLE]
+    log, pipes = tmp_path / "log", {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        background(*command, log=log, text=True, **pipes) as process,
+        prometheus(tmp_path, announced_port(process, log)) as server,
+    ):
+        assert "".join(iter(lambda: process.stdout.readline() or "done\n", "done\n")) == expected
+        server.wait("obsrt_step_duration_seconds_count == 7")
+        ((_, median),) = server.query(
+            'histogram_quantile(0.5, obsrt_op_duration_seconds_bucket{op="aten::addmm"})'
+        )
+        assert median > 0
+        assert server.query('obsrt_build_info{probe="native"}')
