@@ -1,0 +1,1 @@
+"""The Grafana dashboards and Prometheus rules: their source, and how they reach a user."""

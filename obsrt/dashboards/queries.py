@@ -1,0 +1,70 @@
+"""PromQL for the panels, built from the catalogue and filtered by the dashboard's variables."""
+
+from obsrt.metrics.catalogue import BUILD_INFO, Metric
+
+TARGET = 'job=~"$job", instance=~"$instance"'
+
+ALIVE = f"count({BUILD_INFO.name}{{{TARGET}}})"
+"""Has a value only while some selected program answers its scrapes."""
+
+
+def series(metric: Metric, suffix: str = "", *, over: str = "{}", where: str = "") -> str:
+    """The selected series, each put through the template `over`."""
+    matchers = [TARGET, where] if where else [TARGET]
+    matchers += [f'{label}=~"${label}"' for label in ("device", "op") if label in metric.labels]
+    # A transfer concerns the devices at both of its ends.
+    ends = [[f'{end}=~"$device"'] for end in ("src", "dst") if end in metric.labels] or [[]]
+    return " or ".join(
+        over.format(f"{metric.name}{suffix}{{{', '.join(matchers + end)}}}") for end in ends
+    )
+
+
+def _sum(expression: str, by: str) -> str:
+    return f"sum by ({by}) ({expression})" if by else f"sum({expression})"
+
+
+def rate(metric: Metric, suffix: str = "", by: str = "") -> str:
+    return _sum(series(metric, suffix, over="rate({}[$__rate_interval])"), by)
+
+
+def total(metric: Metric, suffix: str = "", by: str = "") -> str:
+    """The count since the program started, which unlike `increase` includes a series' first jump.
+
+    It stays for the whole time range, so the line that ended a run can still be found.
+    """
+    return _sum(series(metric, suffix, over="last_over_time({}[$__range])"), by)
+
+
+def ratio(numerator: str, denominator: str) -> str:
+    return f"{numerator} / ({denominator} > 0)"
+
+
+def mean(metric: Metric, by: str = "") -> str:
+    return ratio(rate(metric, "_sum", by), rate(metric, "_count", by))
+
+
+def quantile(share: float, metric: Metric, by: str = "") -> str:
+    # The comparison drops the NaN of a window with no events.
+    buckets = rate(metric, "_bucket", f"le, {by}" if by else "le")
+    return f"histogram_quantile({share}, {buckets}) >= 0"
+
+
+def top(expression: str, count: int = 10) -> str:
+    return f"topk({count}, {expression})"
+
+
+def while_alive(expression: str) -> str:
+    """A rate outlives its target by one window, as a zero or a sagging line. This does not."""
+    return f"({expression}) and on() {ALIVE}"
+
+
+def or_none(expression: str, label: str = "") -> str:
+    """Zero, named `none`, when a living program has no such series."""
+    zero = f"0 * {ALIVE}"
+    if label:
+        zero = f'label_replace({zero}, "{label}", "none", "", "")'
+    return f"({expression}) or on() {zero}"
+
+
+def or_zero(expression: str, label: str = "") -> str:
+    return or_none(while_alive(expression), label)

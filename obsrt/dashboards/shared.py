@@ -1,0 +1,98 @@
+"""Panels that the overview shares with a detail dashboard."""
+
+from obsrt.dashboards import queries as q
+from obsrt.dashboards.panels import Box, Column, Panel, graph, table
+from obsrt.metrics import catalogue as m
+from obsrt.metrics.catalogue import Metric
+
+ROUTE = "{{src}} → {{dst}}"
+
+
+def quantiles(metric: Metric) -> dict[str, str]:
+    shares = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
+    return {name: q.while_alive(q.quantile(share, metric)) for name, share in shares.items()}
+
+
+def op_latency(box: Box) -> Panel:
+    return graph(
+        box,
+        "Op latency",
+        "s",
+        quantiles(m.OP_DURATION),
+        "Host time of one op. On a GPU that is the time to launch it, so a p99 of milliseconds "
+        "means that some op waits for the device. Find it under Ops, or under Copies and syncs.",
+    )
+
+
+def copies_by_direction(box: Box) -> Panel:
+    return graph(
+        box,
+        "Copies by direction",
+        "ops",
+        {ROUTE: q.or_zero(q.rate(m.COPIES, by="src, dst"), "src")},
+        "Copies each second. A healthy loop uploads a few tensors each step and seldom downloads. "
+        "If both directions are busy, look for a round trip in the lines that copy.",
+    )
+
+
+def copy_bandwidth(box: Box) -> Panel:
+    return graph(
+        box,
+        "Copy bandwidth",
+        "Bps",
+        {ROUTE: q.or_zero(q.rate(m.COPY_BYTES, by="src, dst"), "src")},
+        "Bytes copied for each second of wall time. Much more than the size of a batch times the "
+        "step rate means that other tensors travel too: find them in the lines that copy.",
+        sort=False,
+    )
+
+
+def placement_warnings(box: Box) -> Panel:
+    return graph(
+        box,
+        "Placement warnings",
+        "ops",
+        {
+            "selected": q.or_zero(q.rate(m.PLACEMENT_WARNINGS)),
+            "all ops and devices": q.while_alive(q.rate(m.ALL_PLACEMENT_WARNINGS)),
+        },
+        "Inputs that the warn policy copied each second; only the second line shows a warning "
+        "that comes once. Anything above zero is a bug: fix the lines in the table.",
+    )
+
+
+def copy_share() -> str:
+    copying = q.or_zero(q.rate(m.COPY_DURATION, "_sum"))
+    return q.ratio(f"({copying})", q.rate(m.STEP_DURATION, "_sum"))
+
+
+def lines(box: Box, title: str, amounts: list[tuple[str, str, Metric]], advice: str) -> Panel:
+    """A table of source lines, with each amount's total and the rate of the last."""
+    counted = amounts[-1][2]
+    by = ", ".join(["site", *(label for label in counted.labels if label != "site")])
+    columns = [
+        Column(name, unit, q.or_none(q.total(metric, by=by), "site"))
+        for name, unit, metric in amounts
+    ]
+    columns.append(Column("Now", "ops", q.while_alive(q.rate(counted, by=by))))
+    return table(box, title, by, columns, f"{advice} Totals run from the program's start.")
+
+
+def warning_lines(box: Box) -> Panel:
+    return lines(
+        box,
+        "Lines with placement warnings",
+        [("Warnings", "short", m.PLACEMENT_WARNINGS)],
+        "Each row is a line whose input was on src while its op ran on dst, and is a bug. Move "
+        "that tensor where it is made. The program's log names the argument.",
+    )
+
+
+def sync_lines(box: Box) -> Panel:
+    return lines(
+        box,
+        "Lines that wait for a device",
+        [("Waited", "s", m.SYNC_WAIT), ("Syncs", "short", m.SYNCS)],
+        "A line that syncs on every step leaves the device idle afterwards: keep its value on "
+        "the device and read it less often. Most of the wait is work that had to be done anyway.",
+    )

@@ -1,0 +1,19 @@
+"""What counts as bad, for the alerts and the panels alike."""
+
+COPY_SHARE = 0.2
+"""Of step time. Feeding a batch through pinned memory takes a few percent."""
+
+MEMORY_SHARE = 0.9
+"""Of a device's memory, in tensors. Fragmentation can fail an allocation beyond it."""
+
+SLOWDOWN = 2
+"""Of an op's mean latency. Batch shapes and busy hosts move it by less."""
+
+SIGNIFICANT_SHARE = 0.05
+"""Of wall time. A slower op that takes less than this is not worth waking for."""
+
+STALL = "10m"
+"""With no op at all. Saving a large checkpoint can take minutes."""
+
+RECENT = "10m"
+"""How long one placement fault keeps its alert firing."""
