@@ -43,7 +43,7 @@ def _interpreter_options() -> list[str]:
 
 
 def start_watching(handed_over: dict[str, Any]) -> None:
-    values = {k: tuple(v) if isinstance(v, list) else v for k, v in handed_over.items()}
+    values: Any = {k: tuple(v) if isinstance(v, list) else v for k, v in handed_over.items()}
     pin_stream()
     # Python would print an exception from `sitecustomize` and then run the program unwatched.
     try:

@@ -1,3 +1,4 @@
+import gc
 import socket
 import urllib.error
 
@@ -40,6 +41,7 @@ def test_the_memory_gauge_follows_an_allocation(watch, gpu):
         return sample(session.scrape(), "obsrt_device_memory_bytes", device=gpu, state="allocated")
 
     torch.empty(1, device=gpu)
+    gc.collect()
     with watch() as session:
         before = allocated()
         block = torch.empty(1024, device=gpu)

@@ -1,4 +1,4 @@
-"""Each case takes `to`, which moves a tensor to the GPU. With `to` doing nothing it is the judge."""
+"""Each case takes `to`, which moves a tensor to the GPU. The judge has `to` do nothing."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor

@@ -43,7 +43,7 @@ def test_a_device_owns_its_memory(gpu):
     host.zero_()
     device.cpu().zero_()
     assert device.tolist() == [1, 1]
-    with pytest.raises(TypeError, match="Use Tensor.cpu"):
+    with pytest.raises(TypeError, match=r"Use Tensor\.cpu"):
         device.numpy()
 
 

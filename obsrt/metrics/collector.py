@@ -27,7 +27,7 @@ class SnapshotCollector(Collector):
 
 def render(snapshot: Snapshot) -> bytes:
     """The snapshot in Prometheus's text format."""
-    return generate_latest(SnapshotCollector(lambda: snapshot))  # type: ignore[arg-type]
+    return generate_latest(SnapshotCollector(lambda: snapshot))
 
 
 def _family(metric: Metric, series: Series) -> Family:

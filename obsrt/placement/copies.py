@@ -3,6 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import torch
 
@@ -32,8 +33,9 @@ def copy_to(tensor: torch.Tensor, device: torch.device, site: Site) -> torch.Ten
     """Always blocking: the op may read a download at once."""
     with _placing_for(site):
         copy = tensor.to(device)
-    if copy.grad_fn is not None:
-        copy.grad_fn.metadata[_SITE_KEY] = site  # its gradient crosses back for the same reason
+    node: Any = copy.grad_fn
+    if node is not None:
+        node.metadata[_SITE_KEY] = site  # its gradient crosses back for the same reason
     return copy
 
 
@@ -52,5 +54,6 @@ def placement_site() -> Site | None:
     """The line for which a policy makes the copy now under way, if a policy makes it."""
     if _placing.site is not None:
         return _placing.site
-    node = torch._C._current_autograd_node()
-    return node.metadata.get(_SITE_KEY) if node is not None else None
+    node: Any = torch._C._current_autograd_node()
+    site: Site | None = node.metadata.get(_SITE_KEY) if node is not None else None
+    return site

@@ -53,7 +53,7 @@ def _fall_back(settings: Settings, error: BuildError) -> None:
     if settings.probe == "native":
         raise error
     say_once(
-        f"{error}\n  Using the Python probe. It adds about 15 us to each op, where the native one "
-        "adds under 0.1 us.\n  To get the native one, fix the above and run: obsrt build",
+        f"{error}\n  Using the Python probe. It adds 15 to 35 us to each op, where the native one "
+        "adds 0.05 to 0.4.\n  To get the native one, fix the above and run: obsrt build",
         topic="python probe",
     )

@@ -23,8 +23,8 @@ OP_KEY_NAME = "TESTING_ONLY_GenericMode"
 TRANSFER_KEY_NAME = "TESTING_ONLY_GenericWrapper"
 """Sees only copies and syncs, and stays on inside other ops."""
 
-OP_KEY = torch._C._parse_dispatch_key(OP_KEY_NAME)
-TRANSFER_KEY = torch._C._parse_dispatch_key(TRANSFER_KEY_NAME)
+OP_KEY: Any = torch._C._parse_dispatch_key(OP_KEY_NAME)
+TRANSFER_KEY: Any = torch._C._parse_dispatch_key(TRANSFER_KEY_NAME)
 
 
 @functools.cache

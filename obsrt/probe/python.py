@@ -206,7 +206,7 @@ class PythonProbe(Probe):
 
     @never_compiled
     def _copy_kernel(self, overload: Overload, keyset: Any, /, *args: Any) -> Any:
-        dst, src, non_blocking = (*args, False)[:3]
+        dst, src, non_blocking = args[0], args[1], any(args[2:])
         below = keyset & _BELOW_BOTH_KEYS
         with torch._C.DisableTorchFunction():
             crosses = self._worth_a_look(keyset, dst, src) and dst.device != src.device

@@ -1,6 +1,7 @@
 """The summary that is printed when a program ends."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
 from obsrt import sites
 from obsrt.snapshot import Snapshot, Tally
@@ -49,5 +50,5 @@ def _lines(snapshot: Snapshot) -> list[str]:
     return _section(("lines at fault", "what", "count", "source"), rows, "<<><")
 
 
-def _section(header: tuple[str, ...], rows: list[tuple[str, ...]], align: str) -> list[str]:
+def _section(header: tuple[str, ...], rows: Sequence[Sequence[str]], align: str) -> list[str]:
     return ["", *table([header, *rows], align)] if rows else []

@@ -32,7 +32,7 @@ def enable(library: Path, count: int) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     native = ctypes.CDLL(str(library))
     native.obsrt_sim_enable.restype = ctypes.c_char_p
-    torch.utils.rename_privateuse1_backend("sim")
+    torch.utils.backend_registration.rename_privateuse1_backend("sim")
     kernels.register()  # first, because the library fills in only the ops that have no kernel
     if failure := native.obsrt_sim_enable(count, ctypes.c_int64(CAPACITY)):
         raise BuildError(f"the simulated GPUs do not fit this PyTorch: {failure.decode()}")

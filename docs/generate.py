@@ -1,0 +1,47 @@
+"""Rewrites the manual's reference tables from their declarations: python docs/generate.py"""
+
+import re
+from pathlib import Path
+
+from obsrt.metrics.catalogue import CATALOGUE
+from obsrt.settings import DECLARATIONS, as_text
+
+DOCS = Path(__file__).parent
+
+
+def _table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
+
+
+def _code(*words):
+    return ", ".join(f"`{word}`" for word in words)
+
+
+def _default(value):
+    return "none" if value is None else as_text(value).replace(",", ", ").lower()
+
+
+TABLES = {
+    "metrics.md": _table(
+        ["Name", "Type", "Labels", "Meaning"],
+        [[_code(m.name), m.kind, _code(*m.labels), m.help] for m in CATALOGUE],
+    ),
+    "settings.md": _table(
+        ["Key", "Flag", "Variable", "Default", "Meaning"],
+        [
+            [*map(_code, (s.name, s.flag, s.variable)), _default(s.default), s.help]
+            for s in DECLARATIONS.values()
+        ],
+    ),
+}
+
+
+def current(name):
+    pattern = r"(?s)(?<=<!-- generated -->\n).*(?=<!-- end -->)"
+    return re.sub(pattern, lambda _: TABLES[name], (DOCS / name).read_text())
+
+
+if __name__ == "__main__":
+    for name in TABLES:
+        (DOCS / name).write_text(current(name))

@@ -1,0 +1,23 @@
+import re
+import runpy
+
+import pytest
+from processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("name", ["metrics.md", "settings.md"])
+def test_a_generated_table_is_current(name):
+    current = runpy.run_path(str(ROOT / "docs" / "generate.py"))["current"]
+    assert (ROOT / "docs" / name).read_text() == current(name), "run: python docs/generate.py"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
