@@ -5,12 +5,12 @@ import linecache
 import os
 import sys
 import sysconfig
-from collections.abc import Iterator
 from types import CodeType, FrameType
 
 from obsrt.installed import find_torch
 from obsrt.snapshot import UNKNOWN_SITE, Site
 from obsrt.text import printable
+from obsrt.thread_state import backward_callers
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 DEMO_PROGRAM = _PACKAGE + os.path.join("programs", "demo_train.py")
@@ -35,12 +35,6 @@ def _owner(file: str) -> str:
     if file.startswith(sysconfig.get_path("stdlib") + os.sep):
         return _RUNTIME
     return _USER
-
-
-def stack(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
 
 
 def _site_at(frame: FrameType) -> Site:
@@ -75,11 +69,7 @@ def current_site() -> Site:
 
 def _backward_site() -> Site | None:
     """Autograd's device threads have no frames, but their caller is waiting in `backward()`."""
-    waiting = {
-        _site_of(frame)
-        for frame in sys._current_frames().values()
-        if frame.f_code.co_name == "_engine_run_backward"
-    }
+    waiting = set(map(_site_of, backward_callers().values()))
     return waiting.pop() if len(waiting) == 1 else None
 
 

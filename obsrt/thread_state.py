@@ -1,33 +1,61 @@
 """Per-thread values that follow a backward pass onto autograd's device threads."""
 
 import contextlib
+import sys
+import threading
 from collections.abc import Iterator
+from types import FrameType
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 
-class ThreadValue(Generic[T]):
-    """Kept in PyTorch's own thread state, which the autograd engine carries with each task."""
+def stack(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
-    def __init__(self, key: str) -> None:
-        self._key = key
+
+def backward_callers() -> dict[int, FrameType]:
+    """On one of autograd's threads: the threads that wait in `backward()`, and where."""
+    import torch
+
+    if torch._C._current_graph_task_id() == -1:
+        return {}
+    if any(map(_runs_backward, stack(sys._getframe(1)))):  # the caller runs the CPU's part itself
+        return {}
+    return {thread: f for thread, f in sys._current_frames().items() if _runs_backward(f)}
+
+
+def _runs_backward(frame: FrameType) -> bool:
+    return frame.f_code.co_name == "_engine_run_backward"
+
+
+class ThreadValue(Generic[T]):
+    """Not kept in PyTorch's own thread state, whose Python interface crashes in torch 2.11."""
+
+    def __init__(self) -> None:
+        self._by_thread: dict[int, T] = {}
 
     def get(self) -> T | None:
-        from torch import _C
-
-        return _C._get_obj_in_tls(self._key) if _C._is_key_in_tls(self._key) else None
+        """This thread's value. In a backward pass, its caller's, unless several callers differ."""
+        if not self._by_thread:
+            return None
+        own = self._by_thread.get(threading.get_ident())
+        if own is not None:
+            return own
+        values = {self._by_thread.get(thread) for thread in backward_callers()}
+        return values.pop() if len(values) == 1 else None
 
     @contextlib.contextmanager
     def set(self, value: T) -> Iterator[None]:
-        from torch import _C
-
-        previous = self.get()
-        _C._stash_obj_in_tls(self._key, value)
+        thread = threading.get_ident()
+        previous = self._by_thread.get(thread)
+        self._by_thread[thread] = value
         try:
             yield
         finally:
             if previous is None:
-                _C._remove_obj_from_tls(self._key)
+                self._by_thread.pop(thread, None)
             else:
-                _C._stash_obj_in_tls(self._key, previous)
+                self._by_thread[thread] = previous

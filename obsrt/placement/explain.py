@@ -8,6 +8,7 @@ from obsrt import sites, text
 from obsrt.placement.mismatch import Input, Mismatch, Move, nbytes
 from obsrt.placement.rules import Role
 from obsrt.snapshot import Site
+from obsrt.thread_state import stack
 
 _MAX_ROWS = 12
 
@@ -125,7 +126,7 @@ def _fix(moves: list[Move]) -> str:
 
 def _plain_attribute(tensor: torch.Tensor) -> tuple[str, str] | None:
     """The class and attribute name, if a module that is running holds the tensor unregistered."""
-    for frame in sites.stack(sys._getframe()):
+    for frame in stack(sys._getframe()):
         if frame.f_code.co_varnames[:1] != ("self",):
             continue
         module = frame.f_locals.get("self")

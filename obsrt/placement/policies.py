@@ -7,7 +7,7 @@ from obsrt.errors import ConfigError
 from obsrt.settings import DECLARATIONS
 from obsrt.thread_state import ThreadValue
 
-thread_policy = ThreadValue[str]("obsrt.policy")
+thread_policy = ThreadValue[str]()
 
 
 @contextlib.contextmanager
