@@ -4,6 +4,9 @@ global:
   scrape_interval: 5s
   evaluation_interval: 15s
 
+rule_files:
+  - deploy/rules.yml
+
 scrape_configs:
   - job_name: obsrt
     static_configs:

@@ -74,7 +74,11 @@ def lines(box: Box, title: str, amounts: list[tuple[str, str, Metric]], advice: 
         Column(name, unit, q.or_none(q.total(metric, by=by), "site"))
         for name, unit, metric in amounts
     ]
-    columns.append(Column("Now", "ops", q.while_alive(q.rate(counted, by=by))))
+    # The `none` row must come only when the other columns have it too.
+    none = columns[-1].query
+    columns.append(
+        Column("Now", "ops", f"{q.while_alive(q.rate(counted, by=by))} or ({none}) == 0")
+    )
     return table(box, title, by, columns, f"{advice} Totals run from the program's start.")
 
 

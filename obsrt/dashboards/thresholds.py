@@ -12,8 +12,8 @@ SLOWDOWN = 2
 SIGNIFICANT_SHARE = 0.05
 """Of wall time. A slower op that takes less than this is not worth waking for."""
 
-STALL = "10m"
-"""With no op at all. Saving a large checkpoint can take minutes."""
+STALL = "5m"
+"""More, after 5 minutes with no op at all. Saving a large checkpoint can take minutes."""
 
 RECENT = "10m"
 """How long one placement fault keeps its alert firing."""

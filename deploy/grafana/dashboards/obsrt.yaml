@@ -1,0 +1,7 @@
+apiVersion: 1
+providers:
+  - name: obsrt
+    folder: obsrt
+    type: file
+    options:
+      path: /etc/obsrt/dashboards

@@ -1,0 +1,2 @@
+# To scrape a program on the host, put "host.docker.internal:9494" in the list. No restart is needed.
+- targets: []

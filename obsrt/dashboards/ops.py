@@ -1,0 +1,78 @@
+"""Which ops take the time, and which fail?"""
+
+from obsrt.dashboards import queries as q
+from obsrt.dashboards import shared
+from obsrt.dashboards.board import Board
+from obsrt.dashboards.panels import Box, Column, graph, heatmap, table
+from obsrt.metrics import catalogue as m
+
+_BY = "op, device"
+_OP = "{{op}} {{device}}"
+_SHARE = (
+    f"{q.rate(m.OP_DURATION, '_sum', _BY)} / on() group_left() "
+    f"({q.rate(m.OP_DURATION, '_sum')} > 0)"
+)
+
+BOARD = Board(
+    "ops",
+    "Ops",
+    "Which ops take the time, and which fail?",
+    [
+        shared.op_latency(Box(1, 0, 0, 12, 8)),
+        heatmap(
+            Box(2, 12, 0, 12, 8),
+            "Latency distribution",
+            q.while_alive(q.rate(m.OP_DURATION, "_bucket", "le")),
+            "Ops each second, by host time. A band that moves up is a slowdown, and a separate "
+            "band at the top is usually a sync. Narrow the op filter to find its owner.",
+        ),
+        graph(
+            Box(3, 0, 8, 12, 8),
+            "Share of host time",
+            "percentunit",
+            {_OP: q.while_alive(q.top(_SHARE))},
+            "The ten largest shares of the selected ops' time. If item, to or nonzero leads, the "
+            "host is waiting for the device. If a matrix op on cpu leads, move it to the GPU.",
+        ),
+        graph(
+            Box(4, 12, 8, 12, 8),
+            "Slowest ops, p99",
+            "s",
+            {_OP: q.while_alive(q.top(q.quantile(0.99, m.OP_DURATION, _BY)))},
+            "The ten highest 99th percentiles. A jump in one op points to larger inputs or a new "
+            "sync; a jump in all of them points to a busy host, so check its CPU limits.",
+        ),
+        table(
+            Box(5, 0, 16, 24, 10),
+            "All ops",
+            _BY,
+            [
+                Column("Host time", "s", q.or_none(q.total(m.OP_DURATION, "_sum", _BY), "op")),
+                Column("Calls", "short", q.or_none(q.total(m.OP_DURATION, "_count", _BY), "op")),
+                Column("Mean now", "s", q.while_alive(q.mean(m.OP_DURATION, _BY))),
+                Column("p99 now", "s", q.while_alive(q.quantile(0.99, m.OP_DURATION, _BY))),
+            ],
+            "Totals run from the program's start. Very many calls of a few microseconds mean "
+            "that Python is the limit: batch the work, or compile the model.",
+        ),
+        graph(
+            Box(6, 0, 26, 12, 8),
+            "Failed ops",
+            "ops",
+            {
+                "selected": q.or_zero(q.rate(m.OP_ERRORS)),
+                "all ops and devices": q.while_alive(q.rate(m.ALL_OP_ERRORS)),
+            },
+            "Ops that raised, each second. A steady rate means that the program catches and "
+            "retries, often after running out of memory: find the op in the table.",
+        ),
+        table(
+            Box(7, 12, 26, 12, 8),
+            "Ops that failed",
+            _BY,
+            [Column("Failures", "short", q.or_none(q.total(m.OP_ERRORS, by=_BY), "op"))],
+            "Failures since the program started. For a count that grows, read the program's log, "
+            "or open Placement if the cause is mixed devices.",
+        ),
+    ],
+)

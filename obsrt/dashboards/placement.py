@@ -1,0 +1,45 @@
+"""Which lines mix devices?"""
+
+from obsrt.dashboards import queries as q
+from obsrt.dashboards import shared
+from obsrt.dashboards.board import Board
+from obsrt.dashboards.panels import Box, graph
+from obsrt.metrics import catalogue as m
+
+_PLACED = q.series(m.COPY_BYTES, over="rate({}[$__rate_interval])", where='cause="placement"')
+
+BOARD = Board(
+    "placement",
+    "Placement",
+    "Which lines mix devices?",
+    [
+        shared.warning_lines(Box(1, 0, 0, 24, 8)),
+        shared.lines(
+            Box(2, 0, 8, 24, 6),
+            "Lines with placement errors",
+            [("Errors", "short", m.PLACEMENT_ERRORS)],
+            "Each row is a line whose op was refused. Move the input from src to dst, or run "
+            "with --policy warn to go on and list every such line.",
+        ),
+        shared.placement_warnings(Box(3, 0, 14, 8, 8)),
+        graph(
+            Box(4, 8, 14, 8, 8),
+            "Placement errors",
+            "ops",
+            {
+                "selected": q.or_zero(q.rate(m.PLACEMENT_ERRORS)),
+                "all ops and devices": q.while_alive(q.rate(m.ALL_PLACEMENT_ERRORS)),
+            },
+            "Ops refused each second. In a server, each is probably a failed request: fix the "
+            "lines in the table. An error that ends a program may come after its last scrape.",
+        ),
+        graph(
+            Box(5, 16, 14, 8, 8),
+            "Bytes that placement copies",
+            "Bps",
+            {shared.ROUTE: q.or_zero(f"sum by (src, dst) ({_PLACED})", "src")},
+            "What the mistakes cost, under the silent policies too. Anything above zero can be "
+            "saved: open Copies and syncs for the lines whose cause is placement.",
+        ),
+    ],
+)

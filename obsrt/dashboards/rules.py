@@ -1,0 +1,132 @@
+"""The recording and alerting rules. Each alert has an entry in docs/alerts.md."""
+
+from typing import Any
+
+from obsrt.dashboards import thresholds as limit
+from obsrt.metrics import catalogue as m
+from obsrt.metrics.catalogue import Metric
+
+Rule = dict[str, Any]
+
+_OPS = m.OP_DURATION.name
+_STEPS = m.STEP_DURATION.name
+
+OP_RATE = "instance:obsrt_ops:rate5m"
+OP_TIME = "instance_op_device:obsrt_op_seconds:rate5m"
+OP_MEAN = "instance_op_device:obsrt_op_duration_seconds:mean5m"
+COPY_SHARE = "instance:obsrt_copy_step_share:ratio5m"
+MEMORY_SHARE = "instance_device:obsrt_memory_in_use:ratio"
+
+
+def _mean(window: str) -> str:
+    return f"rate({_OPS}_sum{window}) / (rate({_OPS}_count{window}) > 0)"
+
+
+def _lately(metric: Metric) -> str:
+    """`increase` misses the jump that creates a series, so new series are asked for as well."""
+    name, window = metric.name, limit.RECENT
+    new = f"last_over_time({name}[{window}]) unless {name} offset {window}"
+    return f"({new}) or increase({name}[{window}]) > 0"
+
+
+def _alert(name: str, expression: str, wait: str, severity: str, summary: str, text: str) -> Rule:
+    return {
+        "alert": name,
+        "expr": expression,
+        "for": wait,
+        "labels": {"severity": severity},
+        "annotations": {
+            "summary": summary,
+            "description": "{{ $labels.instance }}: " + text,
+            "runbook": f"docs/alerts.md#{name.lower()}",
+        },
+    }
+
+
+RECORDS = {
+    OP_RATE: f"sum without (op, device) (rate({_OPS}_count[5m]))",
+    OP_TIME: f"rate({_OPS}_sum[5m])",
+    OP_MEAN: _mean("[5m]"),
+    COPY_SHARE: f"sum without (src, dst) (rate({m.COPY_DURATION.name}_sum[5m]))"
+    f" / (rate({_STEPS}_sum[5m]) > 0)",
+    MEMORY_SHARE: f'{m.DEVICE_MEMORY.name}{{state=~"allocated|resident"}}'
+    f' / ignoring(state) {m.DEVICE_MEMORY.name}{{state="total"}}',
+}
+
+_MIX = (
+    "{{ $labels.op }} at {{ $labels.site }} had an input on {{ $labels.src }}, "
+    'not {{ $labels.dst }} (count: {{ $value | printf "%.0f" }}).'
+)
+
+ALERTS = [
+    # A placement fault is an event, not a noisy level, so these two do not wait.
+    _alert(
+        "ObsrtPlacementWarning",
+        _lately(m.PLACEMENT_WARNINGS),
+        "0s",
+        "warning",
+        "A line copies its input to another device.",
+        _MIX,
+    ),
+    _alert(
+        "ObsrtPlacementError",
+        _lately(m.PLACEMENT_ERRORS),
+        "0s",
+        "critical",
+        "An op was refused for mixed devices.",
+        _MIX,
+    ),
+    _alert(
+        "ObsrtCopiesSlowSteps",
+        f"{COPY_SHARE} > {limit.COPY_SHARE}",
+        "10m",
+        "warning",
+        "Copies take a large share of step time.",
+        "copies take {{ $value | humanizePercentage }} of step time.",
+    ),
+    _alert(
+        "ObsrtOpLatencyRegression",
+        f"{OP_MEAN} / ({_mean('[1h] offset 30m')}) > {limit.SLOWDOWN}"
+        f" and {OP_TIME} > {limit.SIGNIFICANT_SHARE}",
+        "10m",
+        "warning",
+        "An op has become much slower.",
+        '{{ $labels.op }} on {{ $labels.device }} takes {{ $value | printf "%.1f" }} times as long'
+        " as it did.",
+    ),
+    _alert(
+        "ObsrtRunStalled",
+        f"{_STEPS}_count > 0 and rate({_STEPS}_count[5m]) == 0 unless {OP_RATE} > 0",
+        limit.STALL,
+        "critical",
+        "A run has stopped making progress.",
+        "no op has run since step {{ $value }}.",
+    ),
+    _alert(
+        "ObsrtDeviceMemoryNearFull",
+        f"{MEMORY_SHARE} > {limit.MEMORY_SHARE}",
+        "5m",
+        "warning",
+        "A device is nearly out of memory.",
+        "{{ $labels.device }} is {{ $value | humanizePercentage }} full.",
+    ),
+    _alert(
+        "ObsrtTargetLost",
+        f'up{{job="obsrt"}} == 0 or (up == 0 and on(job, instance) '
+        f"last_over_time({m.BUILD_INFO.name}[1h]))",
+        "2m",
+        "warning",
+        "A program does not answer its scrapes.",
+        "the target of job {{ $labels.job }} is down.",
+    ),
+]
+
+# One group, so that each alert reads the records of the same evaluation.
+GROUPS = {
+    "groups": [
+        {
+            "name": "obsrt",
+            "rules": [*({"record": k, "expr": v} for k, v in RECORDS.items()), *ALERTS],
+        }
+    ]
+}

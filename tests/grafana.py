@@ -1,0 +1,34 @@
+"""Reads the committed dashboards, and fills in their queries as Grafana does."""
+
+import json
+import re
+
+from processes import ROOT
+
+BOARDS = {path.stem: json.loads(path.read_bytes()) for path in ROOT.glob("dashboards/*.json")}
+TARGETS = [
+    (name, panel, target)
+    for name, board in sorted(BOARDS.items())
+    for panel in board["panels"]
+    for target in panel["targets"]
+]
+
+
+def escaped(*values):
+    """A multi-value variable's selection, inside a double-quoted PromQL string."""
+    words = [re.sub(r"[$^*{}\[\]'+?.()|]", r"\\\\\g<0>", value) for value in values]
+    return words[0] if len(words) == 1 else f"({'|'.join(words)})"
+
+
+def filled(query, **selected):
+    values = {"__rate_interval": "3s", "__range": "30m", "job": "obsrt"}
+    for variable in BOARDS["overview"]["templating"]["list"]:
+        if "allValue" in variable:
+            values[variable["name"]] = variable["allValue"]
+    values.update({name: escaped(*choice) for name, choice in selected.items()})
+    return re.sub(r"\$(\w+)", lambda match: values[match[1]], query)
+
+
+def query_of(board, title, index=0):
+    panel = next(panel for panel in BOARDS[board]["panels"] if panel["title"] == title)
+    return panel["targets"][index]["expr"]

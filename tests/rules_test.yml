@@ -1,0 +1,135 @@
+# promtool test rules tests/rules_test.yml
+# In each group the instance `bad` must fire, and no other.
+rule_files: [../deploy/rules.yml]
+
+tests:
+  - name: one warning between two scrapes, and one that repeats
+    interval: 1m
+    input_series:
+      - series: obsrt_placement_warnings_total{instance="bad", op="aten::add", src="cpu", dst="cuda:0", site="a.py:1"}
+        values: _x20 1x19 2x10
+    alert_rule_test:
+      - {alertname: ObsrtPlacementWarning, eval_time: 19m}
+      - alertname: ObsrtPlacementWarning
+        eval_time: 21m
+        exp_alerts: &warning
+          - exp_labels: {instance: bad, op: "aten::add", src: cpu, dst: "cuda:0", site: "a.py:1", severity: warning}
+            exp_annotations:
+              summary: A line copies its input to another device.
+              description: "bad: aten::add at a.py:1 had an input on cpu, not cuda:0 (count: 1)."
+              runbook: docs/alerts.md#obsrtplacementwarning
+      - {alertname: ObsrtPlacementWarning, eval_time: 35m}
+      - {alertname: ObsrtPlacementWarning, eval_time: 42m, exp_alerts: *warning}
+
+  - name: an error, after which the program ends
+    interval: 1m
+    input_series:
+      - series: obsrt_placement_errors_total{instance="bad", op="aten::mm", src="cpu", dst="cuda:0", site="a.py:2"}
+        values: _x20 1 stale
+    alert_rule_test:
+      - alertname: ObsrtPlacementError
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {instance: bad, op: "aten::mm", src: cpu, dst: "cuda:0", site: "a.py:2", severity: critical}
+            exp_annotations:
+              summary: An op was refused for mixed devices.
+              description: "bad: aten::mm at a.py:2 had an input on cpu, not cuda:0 (count: 1)."
+              runbook: docs/alerts.md#obsrtplacementerror
+      - {alertname: ObsrtPlacementError, eval_time: 35m}
+
+  - name: copies
+    interval: 1m
+    input_series:
+      - {series: 'obsrt_copy_duration_seconds_sum{instance="bad", src="cpu", dst="cuda:0"}', values: 0+9x20}
+      - {series: 'obsrt_copy_duration_seconds_sum{instance="bad", src="cuda:0", dst="cpu"}', values: 0+9x20}
+      - {series: 'obsrt_step_duration_seconds_sum{instance="bad"}', values: 0+60x20}
+      - {series: 'obsrt_copy_duration_seconds_sum{instance="good", src="cpu", dst="cuda:0"}', values: 0+9x20}
+      - {series: 'obsrt_step_duration_seconds_sum{instance="good"}', values: 0+60x20}
+      - {series: 'obsrt_copy_duration_seconds_sum{instance="saving", src="cuda:0", dst="cpu"}', values: 0+50x20}
+      - {series: 'obsrt_step_duration_seconds_sum{instance="saving"}', values: 60x20}
+    alert_rule_test:
+      - {alertname: ObsrtCopiesSlowSteps, eval_time: 5m}
+      - alertname: ObsrtCopiesSlowSteps
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: warning}
+            exp_annotations:
+              summary: Copies take a large share of step time.
+              description: "bad: copies take 30% of step time."
+              runbook: docs/alerts.md#obsrtcopiesslowsteps
+
+  - name: latency
+    interval: 1m
+    input_series:
+      - {series: 'obsrt_op_duration_seconds_sum{instance="bad", op="aten::mm", device="cpu"}', values: 0+10x90 930+30x29}
+      - {series: 'obsrt_op_duration_seconds_count{instance="bad", op="aten::mm", device="cpu"}', values: 0+100x120}
+      - {series: 'obsrt_op_duration_seconds_sum{instance="minor", op="aten::t", device="cpu"}', values: 0+0.1x90 9.3+0.3x29}
+      - {series: 'obsrt_op_duration_seconds_count{instance="minor", op="aten::t", device="cpu"}', values: 0+100x120}
+      - {series: 'obsrt_op_duration_seconds_sum{instance="busier", op="aten::mm", device="cpu"}', values: 0+10x90 930+30x29}
+      - {series: 'obsrt_op_duration_seconds_count{instance="busier", op="aten::mm", device="cpu"}', values: 0+100x90 9300+300x29}
+    alert_rule_test:
+      - {alertname: ObsrtOpLatencyRegression, eval_time: 95m}
+      - alertname: ObsrtOpLatencyRegression
+        eval_time: 110m
+        exp_alerts:
+          - exp_labels: {instance: bad, op: "aten::mm", device: cpu, severity: warning}
+            exp_annotations:
+              summary: An op has become much slower.
+              description: "bad: aten::mm on cpu takes 3.0 times as long as it did."
+              runbook: docs/alerts.md#obsrtoplatencyregression
+
+  - name: stalls
+    interval: 1m
+    input_series:
+      - {series: 'obsrt_step_duration_seconds_count{instance="bad"}', values: 0+10x10 100x20}
+      - {series: 'obsrt_op_duration_seconds_count{instance="bad", op="aten::mm", device="cpu"}', values: 0+90x10 900x20}
+      - {series: 'obsrt_step_duration_seconds_count{instance="evaluating"}', values: 0+10x10 100x20}
+      - {series: 'obsrt_op_duration_seconds_count{instance="evaluating", op="aten::mm", device="cpu"}', values: 0+90x30}
+      - {series: 'obsrt_op_duration_seconds_count{instance="loading", op="aten::empty", device="cpu"}', values: 5x30}
+    alert_rule_test:
+      - {alertname: ObsrtRunStalled, eval_time: 17m}
+      - alertname: ObsrtRunStalled
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {instance: bad, severity: critical}
+            exp_annotations:
+              summary: A run has stopped making progress.
+              description: "bad: no op has run since step 100."
+              runbook: docs/alerts.md#obsrtrunstalled
+
+  - name: memory
+    interval: 1m
+    input_series:
+      - {series: 'obsrt_device_memory_bytes{instance="bad", device="cuda:0", state="allocated"}', values: 95x10}
+      - {series: 'obsrt_device_memory_bytes{instance="bad", device="cuda:0", state="total"}', values: 100x10}
+      - {series: 'obsrt_device_memory_bytes{instance="cached", device="cuda:0", state="allocated"}', values: 50x10}
+      - {series: 'obsrt_device_memory_bytes{instance="cached", device="cuda:0", state="reserved"}', values: 99x10}
+      - {series: 'obsrt_device_memory_bytes{instance="cached", device="cuda:0", state="total"}', values: 100x10}
+    alert_rule_test:
+      - {alertname: ObsrtDeviceMemoryNearFull, eval_time: 2m}
+      - alertname: ObsrtDeviceMemoryNearFull
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: {instance: bad, device: "cuda:0", severity: warning}
+            exp_annotations:
+              summary: A device is nearly out of memory.
+              description: "bad: cuda:0 is 95% full."
+              runbook: docs/alerts.md#obsrtdevicememorynearfull
+
+  - name: a lost target, under any job name
+    interval: 1m
+    input_series:
+      - {series: 'up{job="train", instance="bad"}', values: 1x5 0x10}
+      - {series: 'obsrt_build_info{job="train", instance="bad"}', values: 1x5 stale}
+      - {series: 'up{job="obsrt", instance="blip"}', values: 1x8 0 1x5}
+      - {series: 'up{job="node", instance="not-obsrt"}', values: 0x15}
+    alert_rule_test:
+      - {alertname: ObsrtTargetLost, eval_time: 7m}
+      - alertname: ObsrtTargetLost
+        eval_time: 9m
+        exp_alerts:
+          - exp_labels: {job: train, instance: bad, severity: warning}
+            exp_annotations:
+              summary: A program does not answer its scrapes.
+              description: "bad: the target of job train is down."
+              runbook: docs/alerts.md#obsrttargetlost
