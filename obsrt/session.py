@@ -17,6 +17,7 @@ from obsrt.devices.memory import read_memory
 from obsrt.errors import ObsrtError
 from obsrt.installed import AfterImport, find_torch
 from obsrt.ledger import Ledger
+from obsrt.live import page
 from obsrt.messages import harmless, say
 from obsrt.metrics.endpoint import Endpoint, Route
 from obsrt.probe.build import SIMULATOR, ensure_built
@@ -142,13 +143,14 @@ class Session:
             cleanup.callback(registry.unregister, collector)
         if self._endpoint:
             self._endpoint.serve()
-            say(f"metrics at {self.url}")
+            say(f"metrics at {self.url}, live page at {self._endpoint.url}/")
         atexit.register(self._at_exit)
         cleanup.callback(atexit.unregister, self._at_exit)
 
     def _routes(self) -> dict[str, Route]:
         text_format = "text/plain; version=0.0.4; charset=utf-8"
-        return {"/metrics": Route(text_format, lambda: self.scrape().encode())}
+        metrics = Route(text_format, lambda local: self.scrape().encode())
+        return {"/metrics": metrics, **page.routes(self.snapshot)}
 
     def _attach(self) -> None:
         """Runs when torch has been imported."""

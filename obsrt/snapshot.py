@@ -90,6 +90,15 @@ class Histogram:
     def count(self) -> int:
         return sum(self.counts)
 
+    def quantile(self, share: float) -> float:
+        """Interpolated within a bucket, as Prometheus does. Past the last bound, that bound."""
+        rank = share * self.count
+        for lower, upper, count in zip((0, *self.bounds), self.bounds, self.counts, strict=False):
+            if count and rank <= count:
+                return lower + (upper - lower) * rank / count
+            rank -= count
+        return self.bounds[-1]
+
 
 class Build(NamedTuple):
     version: str

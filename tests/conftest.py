@@ -1,6 +1,7 @@
 """A process has one kind of accelerator: simulated GPUs, or CUDA under `--device cuda`."""
 
 import os
+import shutil
 
 import pytest
 import torch
@@ -60,3 +61,32 @@ def _leave_no_session():
     yield
     if session := obsrt.current_session():
         session.stop()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    chromium = shutil.which("chromium") or pytest.fail("chromium is not on the path")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a page. Its console errors and its requests are kept as `problems` and `asked_for`."""
+    pages = []
+
+    def visit(url, width=1280, **options):
+        page = browser.new_page(viewport={"width": width, "height": 800}, **options)
+        pages.append(page)
+        page.problems, page.asked_for = [], []
+        page.on("console", lambda message: page.problems.append(message.text))
+        page.on("pageerror", lambda error: page.problems.append(str(error)))
+        page.on("request", lambda request: page.asked_for.append(request.url))
+        page.goto(url)
+        return page
+
+    yield visit
+    for page in pages:
+        page.close()

@@ -112,7 +112,7 @@ class Prometheus:
         return [(row["metric"], float(row["value"][1])) for row in rows]
 
     def wait(self, expression):
-        return wait_for(lambda: self.query(expression), expression)
+        return wait_for(lambda: self.query(expression), expression, timeout=90)
 
     def ready(self):
         with contextlib.suppress(OSError):

@@ -17,8 +17,9 @@ def wheel(directory):
 def git_url(directory):
     """A repository of the files as they are now, committed or not."""
     repository = directory / "repository"
-    shutil.copytree(ROOT / "obsrt", repository / "obsrt")
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("obsrt", "dashboards", "deploy"):
+        shutil.copytree(ROOT / name, repository / name)
+    for name in ("pyproject.toml", "prometheus.yml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, repository)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
@@ -46,3 +47,8 @@ def test_the_installed_demo_is_scraped_by_prometheus(tmp_path, source):
             assert server.wait("obsrt_placement_warnings_total")[0][0]["op"] == "aten::mul"
             assert server.query('obsrt_build_info{probe="native"}')
         succeed("promtool", "check", "metrics", input=get(f"http://127.0.0.1:{port}/metrics"))
+        assert "uPlot" in get(f"http://127.0.0.1:{port}/uplot.js")
+
+    succeed(venv / "bin" / "obsrt", "dashboards", "export", "out", cwd=tmp_path)
+    succeed("promtool", "check", "config", tmp_path / "out" / "prometheus.yml")
+    assert len(list(tmp_path.glob("out/dashboards/*.json"))) == 4

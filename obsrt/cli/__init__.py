@@ -3,13 +3,13 @@
 import argparse
 from collections.abc import Sequence
 
-from obsrt.cli import build, demo, doctor, run
+from obsrt.cli import build, dashboards, demo, doctor, run, top
 from obsrt.cli.options import Parser
 from obsrt.errors import ObsrtError
 from obsrt.messages import say
 from obsrt.version import __version__
 
-_COMMANDS = (run, demo, doctor, build)
+_COMMANDS = (run, demo, top, dashboards, doctor, build)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,7 +1,8 @@
-"""The HTTP server behind `/metrics`."""
+"""The HTTP server behind `/metrics` and the live page."""
 
 import errno
 import os
+import re
 import socket
 import socketserver
 import threading
@@ -16,10 +17,12 @@ from obsrt.messages import say_once
 MAX_CONNECTIONS = 32
 TIMEOUT_SECONDS = 10
 
+_LOOPBACK_NAME = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
+
 
 class Route(NamedTuple):
     content_type: str
-    body: Callable[[], bytes]
+    body: Callable[[bool], bytes]  # told whether the request is from this machine, by its own name
 
 
 class Endpoint(socketserver.ThreadingTCPServer):
@@ -97,7 +100,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_error(HTTPStatus.NOT_FOUND, explain="Metrics are at /metrics")
             return
         try:
-            body = route.body()
+            body = route.body(self._is_local())
         except Exception as error:
             say_once(f"could not answer {path}: {error!r}", topic=path)
             self.send_error(HTTPStatus.INTERNAL_SERVER_ERROR)
@@ -105,8 +108,15 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_response(HTTPStatus.OK)
         self.send_header("Content-Type", route.content_type)
         self.send_header("Content-Length", str(len(body)))
+        self.send_header("Cache-Control", "no-store")
+        self.send_header("Content-Security-Policy", "default-src 'self'; img-src data:")
         self.end_headers()
         self.wfile.write(body)
+
+    def _is_local(self) -> bool:
+        # The name matters too: a web page can point its own at loopback.
+        named = _LOOPBACK_NAME.fullmatch(self.headers.get("Host", ""))
+        return bool(named) and self.client_address[0] in ("127.0.0.1", "::1", "::ffff:127.0.0.1")
 
     def log_message(self, format: str, *args: Any) -> None:
         pass

@@ -1,0 +1,23 @@
+// Figures as text, and elements whose content is always text.
+
+const digits = (value) => Number(value.toPrecision(3)).toLocaleString("en");
+
+function scaled(value, units) {
+  const [scale, unit] = units.find(([scale]) => value >= scale) ?? units.at(-1);
+  return `${digits(value / scale)} ${unit}`.trim();
+}
+
+export const format = {
+  text: String,
+  count: (value) => value.toLocaleString("en"),
+  short: (value) => scaled(value, [[1e6, "M"], [1e3, "k"], [1, ""]]),
+  seconds: (value) => scaled(value, [[1, "s"], [1e-3, "ms"], [1e-6, "µs"]]),
+  bytes: (value) =>
+    scaled(value, [[2 ** 40, "TiB"], [2 ** 30, "GiB"], [2 ** 20, "MiB"], [1024, "KiB"], [1, "B"]]),
+};
+
+export function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
