@@ -6,7 +6,7 @@ import statistics
 import time
 
 
-def interleave(arms, rounds, seed=0):
+def interleave(arms, rounds, seed=0, warm=True):
     """`arms` maps a name to a context manager factory that yields the function to time."""
     shuffle = random.Random(seed).shuffle
     seconds = {name: [] for name in arms}
@@ -15,7 +15,8 @@ def interleave(arms, rounds, seed=0):
         shuffle(order)
         for name in order:
             with arms[name]() as work:
-                work()  # warms the caches that the previous arm evicted
+                if warm:
+                    work()  # refills the caches that the previous arm evicted
                 gc.disable()
                 started = time.perf_counter()
                 work()

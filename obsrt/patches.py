@@ -1,11 +1,29 @@
 """Replacing attributes of other modules for a while."""
 
+import ctypes
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _INHERITED = object()
+_IMMUTABLE_TYPE = 1 << 8
+_FLAGS_OFFSET = object.__basicsize__ + 19 * ctypes.sizeof(ctypes.c_void_p)  # of tp_flags
+
+
+def set_attribute(owner: object, name: str, value: object) -> None:
+    """`setattr`, for a class that is written in C as well."""
+    if not (isinstance(owner, type) and owner.__flags__ & _IMMUTABLE_TYPE):
+        setattr(owner, name, value)
+        return
+    flags = ctypes.c_ulong.from_address(id(owner) + _FLAGS_OFFSET)
+    if flags.value != owner.__flags__:
+        raise TypeError(f"cannot change {owner.__name__} on this Python")
+    flags.value &= ~_IMMUTABLE_TYPE
+    try:
+        setattr(owner, name, value)
+    finally:
+        flags.value |= _IMMUTABLE_TYPE
 
 
 class Patches:
@@ -16,7 +34,7 @@ class Patches:
 
     def set(self, owner: object, name: str, value: object) -> None:
         self._applied.append((owner, name, vars(owner).get(name, _INHERITED), value))
-        setattr(owner, name, value)
+        set_attribute(owner, name, value)
 
     def undo(self) -> None:
         while self._applied:
@@ -26,13 +44,16 @@ class Patches:
             if previous is _INHERITED:
                 delattr(owner, name)
             else:
-                setattr(owner, name, previous)
+                set_attribute(owner, name, previous)
 
 
-def never_compiled(function: F) -> F:
-    """Keep torch.compile from capturing a callback that runs in the middle of an op."""
+def never_compiled(function: F, *, nor_its_calls: bool = True) -> F:
+    """Keep torch.compile from capturing a function, such as a callback in the middle of an op."""
     from torch._C._dynamo import eval_frame
 
-    skip = eval_frame._FrameAction.SKIP
-    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    action = eval_frame._FrameAction
+    strategy = eval_frame._FrameExecStrategy(
+        action.SKIP, action.SKIP if nor_its_calls else action.DEFAULT
+    )
+    eval_frame.set_code_exec_strategy(function.__code__, strategy)
     return function

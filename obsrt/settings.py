@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, fields
 from itertools import pairwise
@@ -12,6 +13,8 @@ from obsrt.text import nearest
 
 POLICIES = ("explicit", "warn", "silent", "silent_for_int32")
 MAX_SIMULATED_GPUS = 32
+
+_OFF = ("none", "off", "null", "false", "no", "~")
 
 
 def choice(*valid: str) -> Callable[[str], str]:
@@ -33,7 +36,7 @@ def _whole_number(text: str, most: int) -> int:
 
 
 def _port(text: str) -> int | None:
-    if text.lower() in ("none", "off", "null", "false", "no", "~"):
+    if text.lower() in _OFF:
         return None
     try:
         return _whole_number(text, 65535)
@@ -47,6 +50,18 @@ def _switch(text: str) -> bool:
         word = nearest(text.lower(), on + off)
         raise ValueError(f"expected true or false. Did you mean '{word}'?")
     return text.lower() in on
+
+
+def _size(text: str) -> int:
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?(b?)", text.lower())
+    if not match:
+        raise ValueError("expected a size, such as 16GiB or 500MB.")
+    number, prefix, binary, byte = match.groups()
+    base = 1000 if byte and not binary else 1024
+    count = int(float(number) * base ** " kmgt".index(prefix or " "))
+    if not 1024 <= count <= 2**50:
+        raise ValueError("expected 1KiB to 1024TiB. Is the unit missing, as in 16GiB?")
+    return count
 
 
 def _path(text: str) -> str:
@@ -102,6 +117,9 @@ class Settings:
         "N",
         f"Add up to {MAX_SIMULATED_GPUS} simulated GPUs, and hide the real ones.",
     )
+    simulate_memory: int = _setting(
+        80 * 2**30, _size, "SIZE", "Each simulated GPU's memory, such as 16GiB. The default is 80."
+    )
     host: str = _setting("127.0.0.1", str, "HOST", "The address that the endpoint binds to.")
     port: int | None = _setting(
         9494, _port, "PORT", "The endpoint's port: 0 picks a free one, off serves nothing."
@@ -114,6 +132,15 @@ class Settings:
     )
     metrics_file: str | None = _setting(
         None, _path, "FILE", "Write the last scrape here on exit, in Prometheus text format."
+    )
+    report: str | None = _setting(
+        None, _path, "FILE.json", "Write the findings and totals here on exit, as JSON."
+    )
+    device_time_every: int = _setting(
+        1000,
+        lambda text: 0 if text.lower() in _OFF else _whole_number(text, 10**8),
+        "N",
+        "Time about one op in N on its accelerator; off or 0 times none.",
     )
     summary: bool = _setting(
         True, _switch, "BOOL", "Print a summary when the program ends with obsrt still running."

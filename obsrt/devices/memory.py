@@ -36,7 +36,7 @@ def _accelerators() -> Iterator[Reading]:
     import torch
 
     kind = "sim" if hasattr(torch, "sim") else "cuda"
-    runtime = getattr(torch, kind)
+    runtime = torch.cuda
     # False before the program's own first CUDA call, and in a forked child.
     if not runtime.is_initialized():
         return

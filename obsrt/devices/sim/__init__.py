@@ -1,4 +1,7 @@
-"""Simulated GPUs: real PyTorch devices, `sim:0` and up, that compute on the CPU."""
+"""Simulated GPUs: real PyTorch devices, `sim:0` and up, that compute on the CPU.
+
+A program written for CUDA gets them when it asks for "cuda".
+"""
 
 import ctypes
 import os
@@ -6,22 +9,24 @@ import sys
 from pathlib import Path
 
 from obsrt.errors import BuildError, ObsrtError
+from obsrt.text import size
 
-CAPACITY = 80 * 2**30
-
-_enabled: int | None = None
+_enabled: tuple[int, int] | None = None
 
 
-def enable(library: Path, count: int) -> None:
+def enable(library: Path, count: int, capacity: int) -> None:
     """Add the devices. PyTorch cannot take them out again, so they last as long as the process."""
     import torch
 
-    from obsrt.devices.sim import kernels, runtime
+    from obsrt.devices.sim import cuda_names, cuda_runtime, gpu_code, kernels, runtime
 
     global _enabled
     if _enabled is not None:
-        if _enabled != count:
-            raise ObsrtError(f"this process already simulates {_enabled} GPUs, not {count}.")
+        if _enabled != (count, capacity):
+            raise ObsrtError(
+                f"this process already simulates {_enabled[0]} GPUs of {size(_enabled[1])}, "
+                "and they cannot be changed."
+            )
         return
     if torch.cuda.is_initialized():
         raise ObsrtError("cannot simulate GPUs after CUDA has been used. Start obsrt earlier.")
@@ -34,9 +39,11 @@ def enable(library: Path, count: int) -> None:
     native.obsrt_sim_enable.restype = ctypes.c_char_p
     torch.utils.backend_registration.rename_privateuse1_backend("sim")
     kernels.register()  # first, because the library fills in only the ops that have no kernel
-    if failure := native.obsrt_sim_enable(count, ctypes.c_int64(CAPACITY)):
+    if failure := native.obsrt_sim_enable(count, ctypes.c_int64(capacity)):
         raise BuildError(f"the simulated GPUs do not fit this PyTorch: {failure.decode()}")
-    runtime.connect(native, count)
     torch._register_device_module("sim", runtime)
     sys.modules["torch.sim"] = runtime
-    _enabled = count
+    cuda_names.install()
+    cuda_runtime.install(native, count, capacity)
+    gpu_code.install()
+    _enabled = count, capacity

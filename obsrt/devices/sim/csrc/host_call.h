@@ -7,6 +7,9 @@
 
 namespace obsrt::sim {
 
+constexpr const char* kDenseOnly =
+    "obsrt cannot simulate sparse, nested or quantized tensors: its GPUs hold dense ones only.";
+
 inline bool on_sim(const at::Tensor& tensor) {
   return tensor.defined() && tensor.is_privateuseone();
 }
@@ -120,7 +123,7 @@ class HostCall {
     if (!result.defined()) return result;
     TORCH_CHECK_NOT_IMPLEMENTED(
         result.layout() == c10::kStrided && !result.is_nested() && !result.is_quantized(),
-        "obsrt's simulated GPUs hold dense tensors only: not sparse, nested or quantized ones.");
+        kDenseOnly);
     for (const Lent& lent : lent_) {
       if (lent.host.is_same(result)) return lent.device;
     }

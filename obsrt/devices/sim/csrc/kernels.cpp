@@ -66,6 +66,9 @@ c10::DeviceIndex common_device(const c10::FunctionSchema& schema, Stack& stack) 
 }
 
 void compute(const c10::OperatorHandle& op, Stack* stack) {
+  TORCH_CHECK_NOT_IMPLEMENTED(op.hasComputedKernelForDispatchKey(DispatchKey::CPU),
+                              "obsrt cannot simulate ", op.schema().name(),
+                              ": simulated GPUs run CPU kernels only, and this op has none.");
   HostCall(common_device(op.schema(), *stack)).run(op, *stack);
 }
 
@@ -75,9 +78,9 @@ void compute_indexed(const c10::OperatorHandle& op, Stack* stack) {
   const at::Tensor self = arguments[0].toTensor();
   const auto indices = arguments[1].toOptionalTensorVector();
   const bool puts = op.schema().name() != "aten::index";
-  // One mask and one value make a masked fill, which needs no positions.
-  const bool fills = puts && arguments[2].toTensor().is_cpu() &&
-                     arguments[2].toTensor().numel() == 1 && !arguments[3].toBool() &&
+  // One mask and one number make a masked fill, which needs no positions. For any device but CUDA,
+  // Python has already put that number on the device.
+  const bool fills = puts && arguments[2].toTensor().dim() == 0 && !arguments[3].toBool() &&
                      std::ranges::count_if(indices, [](auto& i) { return i && i->defined(); }) == 1;
 
   c10::List<std::optional<at::Tensor>> uploaded;
@@ -112,9 +115,14 @@ void rearrange(const c10::OperatorHandle& op, Stack* stack) {
   op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), stack);
 }
 
-void read_scalar(const c10::OperatorHandle& op, Stack* stack) {
-  wait_until_idle(stack->back().toTensor().device().index());
+// For ops that read a value, or need one to size their result.
+void wait_and_compute(const c10::OperatorHandle& op, Stack* stack) {
+  wait_until_idle(common_device(op.schema(), *stack));
   compute(op, stack);
+}
+
+void refuse_layout(const c10::OperatorHandle&, Stack*) {
+  TORCH_CHECK_NOT_IMPLEMENTED(false, kDenseOnly);
 }
 
 constexpr DispatchKeySet kSimKeys(DispatchKey::PrivateUse1);
@@ -169,6 +177,12 @@ void register_kernels() {
   auto& any = *new Library(Library::IMPL, "_", DispatchKey::PrivateUse1, __FILE__, __LINE__);
   auto& aten = *new Library(Library::IMPL, "aten", DispatchKey::PrivateUse1, __FILE__, __LINE__);
   any.fallback(CppFunction::makeFromBoxedFunction<&compute>());
+  for (DispatchKey key :
+       {DispatchKey::SparsePrivateUse1, DispatchKey::SparseCsrPrivateUse1,
+        DispatchKey::QuantizedPrivateUse1, DispatchKey::NestedTensorPrivateUse1}) {
+    (new Library(Library::IMPL, "_", key, __FILE__, __LINE__))
+        ->fallback(CppFunction::makeFromBoxedFunction<&refuse_layout>());
+  }
 
   aten.impl("empty.memory_format", TORCH_FN(empty));
   aten.impl("empty_strided", TORCH_FN(empty_strided));
@@ -176,7 +190,10 @@ void register_kernels() {
   aten.impl("set_", TORCH_FN(set_empty));
   aten.impl("fill_.Tensor", TORCH_FN(fill_from));
   aten.impl("_has_compatible_shallow_copy_type", TORCH_FN(has_compatible_shallow_copy_type));
-  aten.impl("_local_scalar_dense", CppFunction::makeFromBoxedFunction<&read_scalar>());
+  for (const char* name : {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_unique2",
+                           "unique_dim", "unique_consecutive", "bincount"}) {
+    aten.impl(name, CppFunction::makeFromBoxedFunction<&wait_and_compute>());
+  }
   for (const char* name : {"view", "as_strided", "_reshape_alias", "unfold", "view_as_real",
                            "view_as_complex", "resize_", "is_set_to", "set_.source_Storage",
                            "set_.source_Storage_storage_offset", "set_.source_Tensor"}) {

@@ -12,16 +12,22 @@ namespace obsrt::sim {
 namespace {
 
 struct Account {
-  std::atomic<int64_t> allocated = 0, peak = 0;
+  std::atomic<int64_t> allocated = 0, peak = 0, limit = INT64_MAX;
 };
 
 Account* accounts = nullptr;
 int64_t capacity = 0;
+std::atomic<bool> used = false;
+bool in_bad_fork = false;
 
 void charge(c10::DeviceIndex device, int64_t bytes) {
+  TORCH_CHECK(!in_bad_fork,
+              "Cannot re-initialize CUDA in forked subprocess. A GPU that the parent ",
+              "has used, simulated or real, needs the 'spawn' start method.");
+  used.store(true, std::memory_order_relaxed);
   Account& account = accounts[device];
   const int64_t total = account.allocated += bytes;
-  if (total > capacity) {
+  if (total > std::min(capacity, account.limit.load())) {
     account.allocated -= bytes;
     using c10::CachingAllocator::format_size;
     TORCH_CHECK_WITH(OutOfMemoryError, false, "CUDA out of memory. Tried to allocate ",
@@ -147,6 +153,13 @@ void register_memory(int devices, int64_t bytes) {
   // Loader workers are forked while the pin-memory thread runs.
   auto unlock = [] { pinned_mutex.unlock(); };
   pthread_atfork([] { pinned_mutex.lock(); }, unlock, unlock);
+  pthread_atfork(nullptr, nullptr, [] { in_bad_fork = used; });
+}
+
+OBSRT_EXPORT int obsrt_sim_in_bad_fork() { return in_bad_fork; }
+
+OBSRT_EXPORT void obsrt_sim_limit_memory(int device, int64_t bytes) {
+  accounts[device].limit = bytes;
 }
 
 }  // namespace obsrt::sim

@@ -98,9 +98,17 @@ struct Generator final : c10::GeneratorImpl {
       : GeneratorImpl({kSim, device}, c10::DispatchKeySet(c10::DispatchKey::PrivateUse1)),
         engine(std::move(engine)) {}
 
-  void set_current_seed(uint64_t seed) override { engine.set_current_seed(seed); }
+  // A default generator shares the CPU's stream of numbers while the two are seeded alike, which
+  // lets a run with dropout match the CPU's. Seeded apart, it leaves the CPU's alone, as on CUDA.
+  void set_current_seed(uint64_t seed) override {
+    if (!is_default) return engine.set_current_seed(seed);
+    const at::Generator &host = at::detail::getDefaultCPUGenerator(),
+                        own = at::detail::createCPUGenerator(seed);
+    const at::Tensor theirs = host.get_state(), ours = own.get_state();
+    engine = std::memcmp(theirs.data_ptr(), ours.data_ptr(), ours.nbytes()) ? own : host;
+  }
   uint64_t current_seed() const override { return engine.current_seed(); }
-  uint64_t seed() override { return engine.seed(); }
+  uint64_t seed() override { return (engine = at::detail::createCPUGenerator()).seed(); }
   void set_offset(uint64_t offset) override { engine.set_offset(offset); }
   uint64_t get_offset() const override { return engine.get_offset(); }
   void set_state(const c10::TensorImpl& state) override {
@@ -112,6 +120,7 @@ struct Generator final : c10::GeneratorImpl {
   Generator* clone_impl() const override { return new Generator(device_.index(), engine.clone()); }
 
   at::Generator engine;
+  bool is_default = false;
 };
 
 auto& default_generators = *new std::vector<at::Generator>;
@@ -167,17 +176,13 @@ at::Generator engine_of(const std::optional<at::Generator>& generator, DeviceInd
   const at::Generator& used =
       generator && generator->defined() ? *generator : default_generators[device];
   TORCH_CHECK(used.device().type() == kSim,
-              "Expected a 'sim' device type for generator but found '", used.device().type(), "'");
+              "Expected a 'cuda' device type for generator but found '", used.device().type(), "'");
   return used.get<Generator>()->engine;
 }
 
 void register_runtime(int devices) {
   device_count = devices;
-  for (int device = 0; device < devices; ++device) {
-    // Sharing the CPU's stream of numbers is what lets a run with dropout match the CPU's.
-    default_generators.push_back(
-        at::make_generator<Generator>(device, at::detail::getDefaultCPUGenerator()));
-  }
+  default_generators.resize(devices);
   c10::impl::DeviceGuardImplRegistrar(kSim, new Guard);
   at::RegisterPrivateUse1HooksInterface(new Hooks);
 }
@@ -194,10 +199,21 @@ OBSRT_EXPORT const char* obsrt_sim_enable(int devices, int64_t capacity) {
     register_runtime(devices);
     register_kernels();
     register_autocast();
+    alias_cuda();
     return nullptr;
   } catch (const std::exception& error) {
     return (failure = error.what()).c_str();
   }
+}
+
+// Makes a new generator its device's default one. Call it for each device before any op.
+OBSRT_EXPORT void obsrt_sim_make_default(c10::GeneratorImpl* made) {
+  using namespace obsrt::sim;
+  auto* generator = static_cast<Generator*>(made);
+  generator->is_default = true;
+  generator->engine = at::detail::getDefaultCPUGenerator();
+  default_generators[made->device().index()] =
+      at::Generator(c10::intrusive_ptr<c10::GeneratorImpl>::reclaim_copy(made));
 }
 
 // Queues `seconds` of work on a device, and returns at once.

@@ -30,10 +30,11 @@ c10::Storage host_view(const c10::Storage& storage);
 c10::DataPtr adopt(c10::Storage host, c10::DeviceIndex device);
 void register_memory(int devices, int64_t capacity);
 
-// kernels.cpp, autocast.cpp
+// kernels.cpp, autocast.cpp, alias.cpp
 
 void register_kernels();
 void register_autocast();
+void alias_cuda();
 
 }  // namespace obsrt::sim
 
