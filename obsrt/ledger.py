@@ -16,8 +16,12 @@ from obsrt.snapshot import (
     OTHER_SITE,
     CopyKey,
     Histogram,
+    HostOpKey,
+    OpKey,
     PlacementKey,
     Route,
+    SignKey,
+    Site,
     SyncKey,
     Tally,
 )
@@ -64,13 +68,6 @@ class DurationsBy(Generic[Key]):
         return {key: row.read() for key, row in self._rows.copy().items()}
 
 
-def count(row: Tally, nbytes: int = 0, seconds: float = 0.0) -> None:
-    with _lock:
-        row.calls += 1
-        row.bytes += nbytes
-        row.seconds += seconds
-
-
 class Tallies(Generic[Key]):
     """Tallies by key. Once there are `MAX_SITE_ROWS`, new keys are folded, and still counted."""
 
@@ -93,11 +90,37 @@ def _without_op_and_site(key: Any) -> Any:
     return key._replace(op=OTHER, site=OTHER_SITE)
 
 
+def _without_site(key: Any) -> Any:
+    return key._replace(site=OTHER_SITE)
+
+
 class Ledger:
     def __init__(self, buckets: tuple[float, ...], step_buckets: tuple[float, ...]) -> None:
-        self.copies = Tallies[CopyKey](lambda key: key._replace(site=OTHER_SITE))
+        self.copies = Tallies[CopyKey](_without_site)
         self.copy_durations = DurationsBy[Route](buckets)
         self.syncs = Tallies[SyncKey](_without_op_and_site)
         self.warnings = Tallies[PlacementKey](_without_op_and_site)
         self.errors = Tallies[PlacementKey](_without_op_and_site)
+        self.signs = Tallies[SignKey](_without_site)
+        self.slow_host_ops = Tallies[HostOpKey](_without_op_and_site)
+        self.data_waits = Tallies[Site](lambda site: OTHER_SITE)
+        self.regions = DurationsBy[OpKey](buckets)
+        self.device_durations = DurationsBy[OpKey](buckets)
         self.steps = Durations(step_buckets)
+        self.steps_ended = 0
+        self.round = 0
+
+    def count(self, row: Tally, nbytes: int = 0, seconds: float = 0.0) -> None:
+        with _lock:
+            row.calls += 1
+            row.bytes += nbytes
+            row.seconds += seconds
+            row.rounds += row.last_round != self.round
+            row.last_round = self.round
+
+    def end_step(self, seconds: float | None) -> None:
+        with _lock:
+            self.steps_ended += 1
+            self.round += 1
+        if seconds is not None:
+            self.steps.observe(seconds)

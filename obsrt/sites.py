@@ -3,6 +3,7 @@
 import functools
 import linecache
 import os
+import re
 import sys
 import sysconfig
 from types import CodeType, FrameType
@@ -16,6 +17,8 @@ _PACKAGE = os.path.dirname(__file__) + os.sep
 DEMO_PROGRAM = _PACKAGE + os.path.join("programs", "demo_train.py")
 
 
+_ALLOW_MARK = re.compile(r"#\s*obsrt:\s*allow\b", re.IGNORECASE)
+_INDUCTOR_OUTPUT = re.compile(r"/c[a-z0-9]{50,}\.py$")
 _CACHED_SITES = 4096
 _sites: dict[tuple[int, int], tuple[Site, CodeType]] = {}  # holding the code keeps its id its own
 
@@ -28,7 +31,9 @@ _USER = "anything else"
 def _owner(file: str) -> str:
     if file == DEMO_PROGRAM:
         return _USER
-    if file.startswith((_PACKAGE, f"{find_torch().root}{os.sep}", "<frozen ")):
+    if file.startswith((_PACKAGE, f"{find_torch().root}{os.sep}", "<frozen ", "<eval_with_key>")):
+        return _RUNTIME
+    if _INDUCTOR_OUTPUT.search(file):
         return _RUNTIME
     if not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep)):
         return _LIBRARY
@@ -75,6 +80,11 @@ def _backward_site() -> Site | None:
 
 def source(site: Site) -> str:
     return linecache.getline(site.file, site.line).strip()
+
+
+def is_allowed(site: Site) -> bool:
+    """Whether the line, or the user's line that led to it, is marked `# obsrt: allow`."""
+    return any(_ALLOW_MARK.search(source(each)) for each in (site, site.caller) if each)
 
 
 def describe(site: Site) -> list[str]:

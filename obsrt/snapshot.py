@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum
 from typing import NamedTuple
 
 OTHER = "other"
@@ -13,7 +14,23 @@ OTHER = "other"
 MAX_BUCKETS = 16  # +Inf included
 MAX_OPS = 1024  # `other` included
 MAX_DEVICES = 64  # `other` included
-MAX_SITE_ROWS = 1000  # for each of copies, syncs, warnings and errors
+MAX_REGIONS = 128  # names of compiled code, `other` included
+MAX_SITE_ROWS = 1000  # for each table whose keys have a site
+
+
+class Names:
+    """The first names to be seen; the rest are `other`."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._known = {OTHER}
+
+    def fold(self, name: str) -> str:
+        if name not in self._known:
+            if len(self._known) >= self._capacity:
+                return OTHER
+            self._known.add(name)
+        return name
 
 
 class Site(NamedTuple):
@@ -64,6 +81,24 @@ class PlacementKey(NamedTuple):
     site: Site
 
 
+class Sign(Enum):
+    """Something about a copy that suggests waste."""
+
+    ROUND_TRIP = "round_trip"
+    UNCHANGED = "repeated_upload"
+    UNPINNED = "unpinned_upload"
+
+
+class SignKey(NamedTuple):
+    sign: Sign
+    site: Site
+
+
+class HostOpKey(NamedTuple):
+    op: str
+    site: Site
+
+
 class MemoryKey(NamedTuple):
     device: str
     state: str
@@ -71,11 +106,17 @@ class MemoryKey(NamedTuple):
 
 @dataclass
 class Tally:
-    """How often something happened, and what it cost."""
+    """How often something happened, and what it cost.
+
+    A new round begins with each step and each batch from a loader. `rounds` counts those in which
+    it happened, which tells a loop from set-up work that makes as many calls.
+    """
 
     calls: int = 0
     bytes: int = 0
     seconds: float = 0.0
+    rounds: int = 0
+    last_round: int = field(default=-1, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -113,11 +154,16 @@ class Snapshot:
     build: Build
     seconds: float
     steps: Histogram
+    steps_ended: int = 0  # the first optimizer step ends one too, though it has no duration
     ops: Mapping[OpKey, Histogram] = field(default_factory=dict)
+    device_durations: Mapping[OpKey, Histogram] = field(default_factory=dict)
     op_errors: Mapping[OpKey, int] = field(default_factory=dict)
     copies: Mapping[CopyKey, Tally] = field(default_factory=dict)
     copy_durations: Mapping[Route, Histogram] = field(default_factory=dict)
     syncs: Mapping[SyncKey, Tally] = field(default_factory=dict)
     warnings: Mapping[PlacementKey, Tally] = field(default_factory=dict)
     errors: Mapping[PlacementKey, Tally] = field(default_factory=dict)
+    signs: Mapping[SignKey, Tally] = field(default_factory=dict)
+    slow_host_ops: Mapping[HostOpKey, Tally] = field(default_factory=dict)
+    data_waits: Mapping[Site, Tally] = field(default_factory=dict)
     memory: Mapping[MemoryKey, int] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from counts import line, sample, total
+from torch.utils.flop_counter import FlopCounterMode
 
 from obsrt.snapshot import MAX_SITE_ROWS, Route
 
@@ -78,3 +79,9 @@ def test_lines_past_the_cap_fold_into_other_and_still_count(watch, gpu):
     assert sample(scrape, "obsrt_site_copies_total", site="other") == 5
     assert sample(scrape, "obsrt_copies_total") == MAX_SITE_ROWS + 5
     assert sample(scrape, "obsrt_folded_events_total") == 10  # each upload is a sync as well
+
+
+def test_a_copy_under_a_dispatch_mode_is_counted_once(watch, gpu):
+    with watch() as session, FlopCounterMode(display=False):
+        torch.ones(4).to(gpu).to("cuda").double().cpu()
+    assert (total(session, "copies", "bytes"), total(session, "syncs")) == (16 + 32, 2)

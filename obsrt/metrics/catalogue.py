@@ -46,6 +46,11 @@ def _tallied(name: str, labels: str, help: str, table: str, amount: str = "calls
     return _define(name, "counter", labels, help, read)
 
 
+def _data_wait(snapshot: Snapshot) -> Series:
+    waits = snapshot.data_waits.values()
+    return {(): sum(row.seconds for row in waits)} if waits else {}
+
+
 def _folded(snapshot: Snapshot) -> Series:
     tables: tuple[Series, ...] = (
         snapshot.copies,
@@ -63,6 +68,13 @@ OP_DURATION = _define(
     "op device",
     "Host time of each op that the program or autograd called, failed calls included.",
     lambda snapshot: snapshot.ops,
+)
+OP_DEVICE_DURATION = _define(
+    "obsrt_op_device_duration_seconds",
+    "histogram",
+    "op device",
+    "Time on the accelerator of a sample of the ops.",
+    lambda snapshot: snapshot.device_durations,
 )
 OP_ERRORS = _define(
     "obsrt_op_errors_total",
@@ -163,6 +175,13 @@ STEP_DURATION = _define(
     "",
     "Time from one optimizer step to the next, or inside obsrt.step().",
     lambda snapshot: {(): snapshot.steps} if snapshot.steps.count else {},
+)
+DATA_WAIT = _define(
+    "obsrt_data_wait_seconds_total",
+    "counter",
+    "",
+    "Time spent waiting for a DataLoader, starting its workers included.",
+    _data_wait,
 )
 DEVICE_MEMORY = _define(
     "obsrt_device_memory_bytes",

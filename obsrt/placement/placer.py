@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 import torch
 
 from obsrt import sites
+from obsrt.devices.names import label
 from obsrt.errors import PlacementError
-from obsrt.ledger import Ledger, count
+from obsrt.ledger import Ledger
 from obsrt.messages import harmless, say, say_once
 from obsrt.placement import copies, explain
 from obsrt.placement.mismatch import CPU, Input, Mismatch, Move, find_mismatch, inputs_of, nbytes
@@ -67,7 +68,7 @@ class Placer:
         if not why_not:
             return self._copy(rules, arguments, mismatch, policy)
         site = sites.current_site()
-        count(self._ledger.errors.row(_key(mismatch, mismatch.moves[0], site)))
+        self._ledger.count(self._ledger.errors.row(_key(mismatch, mismatch.moves[0], site)))
         raise PlacementError(explain.refusal(mismatch, site, why_not, torch_said)) from None
 
     def _policy(self) -> str:
@@ -92,7 +93,7 @@ class Placer:
         if policy == "warn":
             for move in mismatch.moves:
                 row = self._ledger.warnings.row(_key(mismatch, move, site))
-                count(row, nbytes(move.input.tensor))
+                self._ledger.count(row, nbytes(move.input.tensor))
         # Copying a Parameter hides a layer that is not being trained, so that is always said.
         parameter = next((m for m in mismatch.moves if explain.is_parameter(m.input.tensor)), None)
         new_parameter = parameter is not None and self._first_time("parameter", site)
@@ -118,15 +119,15 @@ class Placer:
         inputs = list(inputs_of(rules, arguments))
         devices = [each for each in arguments if isinstance(each, torch.device)]
         devices += [each.tensor.device for each in inputs]
-        src, dst = str(generator.device), str(devices[0] if devices else CPU)
+        src, dst = label(generator.device), label(devices[0] if devices else CPU)
         site = sites.current_site()
-        count(self._ledger.errors.row(PlacementKey(rules.op, src, dst, site)))
+        self._ledger.count(self._ledger.errors.row(PlacementKey(rules.op, src, dst, site)))
         message = explain.generator_refusal(rules.op, inputs, src, dst, site, torch_said)
         raise PlacementError(message) from None
 
 
 def _key(mismatch: Mismatch, move: Move, site: Site) -> PlacementKey:
-    return PlacementKey(mismatch.op, str(move.input.tensor.device), str(move.to), site)
+    return PlacementKey(mismatch.op, label(move.input.tensor.device), label(move.to), site)
 
 
 def _why_not_copied(policy: str, mismatch: Mismatch) -> str | None:

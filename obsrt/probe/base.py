@@ -1,11 +1,13 @@
 """The interface of a probe."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+from obsrt.ledger import Ledger
 from obsrt.patches import Patches
 from obsrt.placement.placer import Placer
 from obsrt.probe import keys
+from obsrt.probe.device_time import DeviceTimer
 from obsrt.probe.transfers import Transfers
 from obsrt.snapshot import Histogram, OpKey
 
@@ -13,8 +15,10 @@ from obsrt.snapshot import Histogram, OpKey
 class Services(NamedTuple):
     """What a session gives its probe."""
 
+    ledger: Ledger
     placer: Placer
     transfers: Transfers
+    device_timer: DeviceTimer
     buckets: tuple[float, ...]
 
 
@@ -58,6 +62,13 @@ class Probe(ABC):
     @abstractmethod
     def read(self) -> OpCounts:
         """The counts since `start()`."""
+
+    @abstractmethod
+    def enter(self, op: str) -> Any:
+        """Treat what this thread calls as parts of `op`, until `leave` is given the result."""
+
+    @abstractmethod
+    def leave(self, previous: Any) -> None: ...
 
     @abstractmethod
     def _install(self) -> None: ...

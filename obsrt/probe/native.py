@@ -1,6 +1,7 @@
 """The Python side of the native probe: loads the library, answers its calls, reads its counters."""
 
 import ctypes
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from obsrt.patches import never_compiled
 from obsrt.placement import copies
 from obsrt.placement.rules import OPS_WITH_HOST_ARGUMENTS, Role, rules_for
 from obsrt.probe.base import OpCounts, Probe
-from obsrt.probe.transfers import SYNCING_OPS
+from obsrt.probe.transfers import SLOW_HOST_OP_SECONDS, SYNCING_OPS
 from obsrt.snapshot import MAX_BUCKETS, Histogram, OpKey
 
 
@@ -36,6 +37,11 @@ class NativeProbe(Probe):
         except OSError as error:
             raise BuildError(f"cannot load the native probe: {error}") from None
         self._native.obsrt_install.restype = ctypes.c_char_p
+        quick = ctypes.PyDLL(str(library))  # keeps the GIL
+        quick.obsrt_operator.restype = quick.obsrt_set_running.restype = ctypes.c_void_p
+        quick.obsrt_set_running.argtypes = [ctypes.c_void_p]
+        self._operator = functools.cache(lambda name: quick.obsrt_operator(name.encode()))
+        self._set_running = quick.obsrt_set_running
         self._before: dict[OpKey, _Reading] = {}
         self._callbacks = torch.library.Library("_obsrt", "DEF")
         self._define_callbacks()
@@ -52,6 +58,12 @@ class NativeProbe(Probe):
             if now.errors > before.errors:
                 counts.errors[key] = now.errors - before.errors
         return counts
+
+    def enter(self, op: str) -> Any:
+        return self._set_running(self._operator(op))
+
+    def leave(self, previous: Any) -> None:
+        self._set_running(previous)
 
     def _read_totals(self) -> dict[OpKey, _Reading]:
         capacity = 512
@@ -74,7 +86,8 @@ class NativeProbe(Probe):
         # Only its own thread may write a counter, so a new session subtracts instead of clearing.
         self._before = self._read_totals()
         bounds = self.services.buckets
-        self._native.obsrt_start((ctypes.c_double * len(bounds))(*bounds), len(bounds))
+        slow = ctypes.c_double(SLOW_HOST_OP_SECONDS)
+        self._native.obsrt_start((ctypes.c_double * len(bounds))(*bounds), len(bounds), slow)
 
     def _deactivate(self) -> None:
         self._native.obsrt_stop()
@@ -101,6 +114,15 @@ class NativeProbe(Probe):
             "synced(str op, Device device, float seconds) -> ()",
             lambda *event: self.services.transfers.synced(*event),
         )
+        define(
+            "slow_on_host(str op, float seconds) -> ()",
+            lambda *event: self.services.transfers.slow_on_host(*event),
+        )
+        define(
+            "begin_sample(str op, Device device) -> int",
+            lambda *event: self.services.device_timer.begin(*event),
+        )
+        define("end_sample() -> ()", lambda: self.services.device_timer.end())
 
     def _place(
         self, op: str, overload: str, arguments: list[object], refusal: str | None

@@ -23,8 +23,8 @@ from obsrt.placement.rules import OPS_WITH_HOST_ARGUMENTS
 from obsrt.probe import keys
 from obsrt.probe.base import OpCounts, Probe
 from obsrt.probe.python_calls import Overload, device_label, is_traced, survey
-from obsrt.probe.transfers import SYNCING_OPS
-from obsrt.snapshot import MAX_DEVICES, MAX_OPS, OTHER, OpKey
+from obsrt.probe.transfers import SLOW_HOST_OP_SECONDS, SYNCING_OPS
+from obsrt.snapshot import MAX_DEVICES, MAX_OPS, Names, OpKey
 
 _OP_KEY = DispatchKeySet(keys.OP_KEY)
 _BOTH_KEYS = _OP_KEY | DispatchKeySet(keys.TRANSFER_KEY)
@@ -40,21 +40,7 @@ _UNWATCHED_OPS = ("aten::detach", "aten::alias")
 class _Running(threading.local):
     op: str | None = None  # the op that the program called
     started = 0.0
-
-
-class _Names:
-    """The first names to be seen; the rest are `other`."""
-
-    def __init__(self, capacity: int) -> None:
-        self._capacity = capacity
-        self._known = {OTHER}
-
-    def fold(self, name: str) -> str:
-        if name not in self._known:
-            if len(self._known) >= self._capacity:
-                return OTHER
-            self._known.add(name)
-        return name
+    until_sample = 0
 
 
 class PythonProbe(Probe):
@@ -72,10 +58,18 @@ class PythonProbe(Probe):
         errors = Counter({key: row.count for key, row in self._failures.read().items()})
         return OpCounts(self._durations.read(), dict(errors))
 
+    def enter(self, op: str) -> Any:
+        previous, self._running.op = self._running.op, op
+        return previous
+
+    def leave(self, previous: Any) -> None:
+        self._running.op = previous
+
     def _activate(self) -> None:
+        self._running = _Running()
         self._durations = DurationsBy[OpKey](self.services.buckets)
         self._failures = DurationsBy[OpKey](())
-        self._ops, self._devices = _Names(MAX_OPS), _Names(MAX_DEVICES)
+        self._ops, self._devices = Names(MAX_OPS), Names(MAX_DEVICES)
         self._active = True
 
     def _deactivate(self) -> None:
@@ -86,6 +80,7 @@ class PythonProbe(Probe):
         for name in torch._C._dispatch_get_all_op_names():
             self._watch(name)
         self._register("aten::copy_", keys.TRANSFER_KEY_NAME, self._copy_kernel)
+        self._register("aten::_to_copy", keys.TRANSFER_KEY_NAME, self._convert_kernel)
         for name in SYNCING_OPS:
             self._register(name, keys.TRANSFER_KEY_NAME, self._sync_kernel)
 
@@ -100,6 +95,7 @@ class PythonProbe(Probe):
                     self._watch(name)
             return packet, overloads
 
+        @functools.wraps(new_tensor)  # torch.compile checks its signature
         def new_unwatched_tensor(cls: type, *args: Any, **kwargs: Any) -> Any:
             with _ExcludeDispatchKeyGuard(_BOTH_KEYS):
                 return new_tensor(cls, *args, **kwargs)
@@ -138,10 +134,32 @@ class PythonProbe(Probe):
             with _ExcludeDispatchKeyGuard(_BOTH_KEYS):
                 return overload.redispatch(keyset & _BELOW_BOTH_KEYS, args, kwargs)
 
+        running = self._running
+        if running.op is not None:
+            with _ExcludeDispatchKeyGuard(_OP_KEY):
+                return overload.redispatch(keyset & _BELOW_OP_KEY, args, kwargs)
+
         with torch._C.DisableTorchFunction():
-            device, mixed = survey((*args, *kwargs.values()))
+            device, mixed, holds_input = survey((*args, *kwargs.values()))
+        running.until_sample -= holds_input
+        if not holds_input or device is None or running.until_sample > 0:
+            return self._run_timed(overload, keyset, args, kwargs, device, mixed)
+        running.until_sample = self.services.device_timer.begin(overload.op, device)
+        result = self._run_timed(overload, keyset, args, kwargs, device, mixed)
+        self.services.device_timer.end()
+        return result
+
+    def _run_timed(
+        self,
+        overload: Overload,
+        keyset: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        device: torch.device | None,
+        mixed: bool,
+    ) -> Any:
         running, result, failed = self._running, None, True
-        outer, running.op, running.started = running.op, overload.op, perf_counter()
+        running.op, running.started = overload.op, perf_counter()
         try:
             with _ExcludeDispatchKeyGuard(_OP_KEY):
                 if mixed or (device and overload.op in OPS_WITH_HOST_ARGUMENTS):
@@ -152,13 +170,15 @@ class PythonProbe(Probe):
             return result
         finally:
             seconds = perf_counter() - running.started
-            running.op = outer
+            running.op = None
             key = OpKey(
                 self._ops.fold(overload.op), self._devices.fold(device_label(device, result))
             )
             self._durations.row(key).observe(seconds)
             if failed:
                 self._failures.row(key).observe(seconds)
+            elif seconds > SLOW_HOST_OP_SECONDS and not device and self.services.transfers.any_copy:
+                self.services.transfers.slow_on_host(overload.op, seconds)
 
     def _run_mixed(
         self, overload: Overload, keyset: Any, args: Any, kwargs: dict[str, Any]
@@ -217,14 +237,47 @@ class PythonProbe(Probe):
         with _ExcludeDispatchKeyGuard(_BOTH_KEYS), torch._C.DisableTorchFunction():
             if not crosses or dst.numel() == 0:
                 return overload.redispatch(below, args, {})
-            wait = None
-            if not non_blocking and (dst.is_cpu or src.is_cpu):
-                wait = _wait_for_queued_work(src.device if dst.is_cpu else dst.device)
-            started = perf_counter()
-            result = overload.redispatch(below, args, {})
-            seconds = perf_counter() - started
+            return self._time_copy(
+                overload,
+                src,
+                dst.device,
+                non_blocking,
+                lambda: overload.redispatch(below, args, {}),
+            )
+
+    @never_compiled
+    def _convert_kernel(self, overload: Overload, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """As `convert` in csrc/transfers.h."""
+
+        def run() -> Any:
+            return overload.redispatch(keyset & _BELOW_BOTH_KEYS, args, kwargs)
+
+        src, device = args[0], kwargs.get("device")
+        if not isinstance(src, torch.Tensor):  # a number, which is dispatched afresh
+            with _ExcludeDispatchKeyGuard(_BOTH_KEYS):
+                return run()
+        if not (device and self._active and keyset.has(DispatchKey.Python)):
+            return run()
+        with torch._C.DisableTorchFunction():
+            if is_traced(keyset, args) or not _is_plain(src) or src.layout != torch.strided:
+                return run()
+            if device.type == "meta" or device == src.device:
+                return run()
+            with _ExcludeDispatchKeyGuard(_BOTH_KEYS):
+                return self._time_copy(overload, src, device, kwargs.get("non_blocking"), run)
+
+    def _time_copy(
+        self, overload: Overload, src: Any, to: Any, non_blocking: Any, run: Callable[[], Any]
+    ) -> Any:
+        wait = None
+        if not non_blocking and (to.type == "cpu" or src.is_cpu):
+            wait = _wait_for_queued_work(to if src.is_cpu else src.device)
+        started = perf_counter()
+        dst = run()
+        seconds = perf_counter() - started
+        if _is_plain(dst) and dst.device != src.device:
             self.services.transfers.copied(self._running.op or overload.op, src, dst, seconds, wait)
-            return result
+        return dst
 
     @never_compiled
     def _sync_kernel(self, overload: Overload, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -253,7 +306,7 @@ def _is_plain(value: Any) -> bool:
 def _wait_for_queued_work(device: torch.device) -> float:
     """As `wait_for_queued_work` in csrc/transfers.h."""
     started = perf_counter()
-    with contextlib.suppress(RuntimeError):
+    with contextlib.suppress(RuntimeError), torch.accelerator.device_index(device.index):
         stream = torch.accelerator.current_stream(device.index)
         if not stream.query():
             stream.record_event().synchronize()

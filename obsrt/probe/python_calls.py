@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey, DispatchKeySet, _TorchDispatchModeKey
 
+from obsrt.devices.names import label
 from obsrt.placement.rules import Rules, rules_for
 
 
@@ -82,8 +83,8 @@ def is_traced(keys: DispatchKeySet, args: Any) -> bool:
     )
 
 
-def survey(values: Any) -> tuple[torch.device | None, bool]:
-    """The call's accelerator, if it has one, and whether its arguments are on several devices."""
+def survey(values: Any) -> tuple[torch.device | None, bool, bool]:
+    """The call's accelerator, whether its devices are mixed, and whether an input is on it."""
     device = requested = generator = None
     on_cpu = mixed = False
     for value in flattened(values):
@@ -99,15 +100,16 @@ def survey(values: Any) -> tuple[torch.device | None, bool]:
         elif isinstance(value, torch.Generator):
             generator = value
     mixed = mixed or (on_cpu and device is not None)
+    holds_input = device is not None and device.index is not None
     device = device or requested
     if generator is not None:
         mixed = mixed or generator.device.type != (device.type if device else "cpu")
-    return device, mixed
+    return device, mixed, holds_input
 
 
 def device_label(device: torch.device | None, result: Any) -> str:
     if device is None:
         return "cpu"
     if device.index is None and isinstance(result, torch.Tensor):
-        return str(result.device)  # `device="cuda"` meant the current one
-    return str(device)
+        return label(result.device)  # `device="cuda"` meant the current one
+    return label(device)

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from obsrt.ledger import Ledger
+from obsrt.patches import never_compiled
+from obsrt.probe.listeners import listeners
 
 
 class StepTimer:
@@ -19,15 +21,21 @@ class StepTimer:
     def watch_optimizers(self) -> None:
         from torch.compiler import is_compiling
         from torch.optim.optimizer import (
+            Optimizer,
             register_optimizer_step_post_hook,
             register_optimizer_step_pre_hook,
         )
 
+        # Compiled, the function that calls the hooks would drop them. It holds no ops of its own.
+        never_compiled(Optimizer.profile_hook_step(lambda: None), nor_its_calls=False)
+
         # While torch.compile traces an optimizer, the hooks must leave nothing in the graph.
+        @never_compiled
         def before(optimizer: object, *call: object) -> None:
             if not is_compiling():
                 self._thread.stepping = True
 
+        @never_compiled
         def after(optimizer: object, *call: object) -> None:
             if not is_compiling():
                 self._optimizer_stepped(id(optimizer))
@@ -48,7 +56,12 @@ class StepTimer:
         try:
             yield
         finally:
-            self._ledger.steps.observe(time.perf_counter() - started)
+            self._end_step(time.perf_counter() - started)
+
+    def _end_step(self, seconds: float | None) -> None:
+        self._ledger.end_step(seconds)
+        for listener in listeners.get() or ():
+            listener.stepped()
 
     def _optimizer_stepped(self, optimizer: int) -> None:
         thread = self._thread
@@ -61,8 +74,7 @@ class StepTimer:
             thread.optimizers.add(optimizer)
             return
         now = time.perf_counter()
-        if thread.optimizers:
-            self._ledger.steps.observe(now - thread.started)
+        self._end_step(now - thread.started if thread.optimizers else None)
         thread.started, thread.optimizers = now, {optimizer}
 
 

@@ -33,6 +33,7 @@ Devices devices_of(c10::ArrayRef<c10::IValue> arguments, bool scan_inputs) {
       for_each_tensor(argument, [&](const at::Tensor& tensor) { devices.add(tensor); });
     }
   }
+  devices.holds_input = !devices.chosen.is_cpu() && devices.chosen.has_index();
   for (const c10::IValue& argument : arguments) {
     if (argument.isDevice()) devices.request(argument.toDevice());
   }
@@ -71,7 +72,28 @@ void run_mixed(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* st
   std::move(results.begin(), results.end(), std::back_inserter(*stack));
 }
 
+void run_timed(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack, Thread& thread,
+               Operator& op, const Devices& devices) {
+  Span span(thread, op, devices.chosen);
+  try {
+    if (devices.mixed() ||
+        (!devices.chosen.is_cpu() && ops_with_host_arguments.contains(op.name))) {
+      run_mixed(handle, keys, stack, op, span);
+    } else {
+      handle.redispatchBoxed(keys, stack);
+    }
+  } catch (...) {
+    span.fail();
+    throw;
+  }
+}
+
 }  // namespace
+
+void report_slow_host_op(const Operator& op, int64_t elapsed) {
+  static const Callback& report = *new Callback("_obsrt::slow_on_host");
+  report({op.name, to_seconds(elapsed)});
+}
 
 bool is_traced(DispatchKeySet keys) {
   using c10::impl::TorchDispatchModeKey;
@@ -123,22 +145,22 @@ void boxed_kernel(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack*
     c10::impl::ExcludeDispatchKeyGuard unwatched(DispatchKeySet({kOpKey, kTransferKey}));
     return handle.redispatchBoxed(keys & kBelowTransferKey, stack);
   }
+  if (thread.running) {
+    c10::impl::ExcludeDispatchKeyGuard parts(kOpKey);
+    return handle.redispatchBoxed(below, stack);
+  }
 
   const auto arguments = torch::jit::last(*stack, handle.schema().arguments().size());
   const Devices devices = devices_of(arguments, !plainly_on_cpu(keys));
   Outermost outermost(thread, op);
-  Span span(thread, op, devices.chosen);
-  try {
-    if (devices.mixed() ||
-        (!devices.chosen.is_cpu() && ops_with_host_arguments.contains(op.name))) {
-      run_mixed(handle, below, stack, op, span);
-    } else {
-      handle.redispatchBoxed(below, stack);
-    }
-  } catch (...) {
-    span.fail();
-    throw;
+  if (!devices.holds_input || !thread.counters->sample_is_due()) {
+    return run_timed(handle, below, stack, thread, op, devices);
   }
+  static const Callback &begin = *new Callback("_obsrt::begin_sample"),
+                        &end = *new Callback("_obsrt::end_sample");
+  thread.counters->until_sample = begin({op.name, devices.chosen})[0].toInt();
+  run_timed(handle, below, stack, thread, op, devices);
+  end({});
 }
 
 void register_boxed_fallback(Registrations& registrations) {

@@ -55,6 +55,14 @@ class Counters {
     return row[op];
   }
 
+  // Counts down the ops on accelerators. True when the next should be timed on its device.
+  bool sample_is_due() {
+    const int64_t left = until_sample.load(std::memory_order_relaxed) - 1;
+    until_sample.store(left, std::memory_order_relaxed);
+    return left <= 0;
+  }
+  mutable std::atomic<int64_t> until_sample = 0;  // a new session resets it
+
   const Cell* row(int device) const { return rows_[device].load(std::memory_order_acquire); }
 
   static Counters* claim() {

@@ -24,6 +24,7 @@ void set_up_once() {
     // A child must not inherit the lock from a thread that is being scraped.
     auto unlock = [] { labels_mutex.unlock(); };
     pthread_atfork([] { labels_mutex.lock(); }, unlock, unlock);
+    pthread_atfork(nullptr, nullptr, [] { slow_host_op_ticks = INT64_MAX; });  // loader workers
   });
 }
 
@@ -48,8 +49,11 @@ OBSRT_EXPORT const char* obsrt_install(const char* host_argument_ops, const char
 // Makes way for the Python probe. Unlike obsrt_stop, not safe while other threads run ops.
 OBSRT_EXPORT void obsrt_uninstall() { registrations.clear(); }
 
-// Starts counting into buckets with these upper bounds, in seconds.
-OBSRT_EXPORT void obsrt_start(const double* bounds, int count) {
+// Starts counting into buckets with these upper bounds. All times are in seconds.
+OBSRT_EXPORT void obsrt_start(const double* bounds, int count, double slow_host_op) {
+  slow_host_op_ticks = INT64_MAX;
+  slow_after_first_copy = slow_host_op * ticks_per_second;
+  Counters::for_each([](const Counters& counters) { counters.until_sample = 0; });
   for (int i = 0; i < kBuckets; ++i) {
     const bool used = i < std::min(count, kBuckets - 1) && bounds[i] * ticks_per_second < 9e18;
     bucket_bounds[i] = used ? static_cast<int64_t>(bounds[i] * ticks_per_second) : INT64_MAX;
@@ -59,6 +63,14 @@ OBSRT_EXPORT void obsrt_start(const double* bounds, int count) {
 
 // Frees nothing; ops in flight finish normally.
 OBSRT_EXPORT void obsrt_stop() { active = false; }
+
+// A name for obsrt_set_running. It takes a lock, so keep the result.
+OBSRT_EXPORT Operator* obsrt_operator(const char* name) { return &operator_named({name, ""}); }
+
+// Makes the calling thread's ops parts of `op`, or of none. Returns the previous one.
+OBSRT_EXPORT Operator* obsrt_set_running(Operator* op) {
+  return std::exchange(this_thread().running, op);
+}
 
 struct Reading {
   const char* op;

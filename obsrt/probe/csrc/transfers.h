@@ -5,7 +5,9 @@
 
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_local_scalar_dense_ops.h>
+#include <ATen/ops/_to_copy_ops.h>
 #include <ATen/ops/copy_ops.h>
+#include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 
 #include "watch.h"
@@ -33,6 +35,8 @@ inline std::string outermost_name(const std::string& otherwise) {
 inline double wait_for_queued_work(c10::Device device) {
   const int64_t start = ticks();
   try {
+    // Recording from another device would create a CUDA context there on the way back.
+    const c10::DeviceGuard on(device);
     const c10::Stream stream = c10::impl::getDeviceGuardImpl(device.type())->getStream(device);
     if (!stream.query()) {
       c10::Event queued(device.type());
@@ -45,6 +49,24 @@ inline double wait_for_queued_work(c10::Device device) {
   return to_seconds(ticks() - start);
 }
 
+// `run` makes the copy and returns its destination.
+template <class Run>
+void time_copy(const at::Tensor& from, c10::Device to, bool non_blocking, Run run) {
+  // CUDA copies a strided or converted tensor with further copy_ calls.
+  c10::impl::ExcludeDispatchKeyGuard once(DispatchKeySet({kOpKey, kTransferKey}));
+  std::optional<double> wait;
+  if (!non_blocking && (to.is_cpu() || from.is_cpu())) {
+    wait = wait_for_queued_work(to.is_cpu() ? from.device() : to);
+  }
+  const int64_t start = ticks();
+  const at::Tensor& result = run();
+  const double seconds = to_seconds(ticks() - start);
+  if (!is_plain(result) || result.device() == from.device()) return;
+  slow_host_op_ticks = slow_after_first_copy.load();
+  static const Callback& copied = *new Callback("_obsrt::copied");
+  copied({outermost_name("aten::copy_"), from, result, seconds, wait});
+}
+
 inline at::Tensor& copy(DispatchKeySet keys, at::Tensor& to, const at::Tensor& from,
                         bool non_blocking) {
   auto run = [&]() -> at::Tensor& {
@@ -55,19 +77,25 @@ inline at::Tensor& copy(DispatchKeySet keys, at::Tensor& to, const at::Tensor& f
                        to.device() != from.device() && !to.is_meta() && !from.is_meta() &&
                        to.layout() == c10::kStrided && !to.is_nested() && to.numel() > 0;
   if (!crosses) return run();
-
-  // CUDA copies a strided or converted tensor with further copy_ calls.
-  c10::impl::ExcludeDispatchKeyGuard once(DispatchKeySet({kOpKey, kTransferKey}));
-  std::optional<double> wait;
-  if (!non_blocking && (to.is_cpu() || from.is_cpu())) {
-    wait = wait_for_queued_work(to.is_cpu() ? from.device() : to.device());
-  }
-  const int64_t start = ticks();
-  run();
-  const double seconds = to_seconds(ticks() - start);
-  static const Callback& copied = *new Callback("_obsrt::copied");
-  copied({outermost_name("aten::copy_"), from, to, seconds, wait});
+  time_copy(from, to.device(), non_blocking, run);
   return to;
+}
+
+// A dispatch mode runs this op with both keys off, which would hide the copy_ inside it.
+// torch.compile sets such a mode for a graph's first call.
+inline at::Tensor convert(DispatchKeySet keys, const at::Tensor& from,
+                          std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout,
+                          std::optional<at::Device> to, std::optional<bool> pin, bool non_blocking,
+                          std::optional<at::MemoryFormat> format) {
+  at::Tensor result;
+  auto run = [&]() -> at::Tensor& {
+    return result = at::_ops::_to_copy::redispatch(keys & kBelowTransferKey, from, dtype, layout,
+                                                   to, pin, non_blocking, format);
+  };
+  const bool hidden = keys.has(DispatchKey::Python) && worth_a_look(keys) && is_plain(from) && to &&
+                      *to != from.device() && !to->is_meta() && from.layout() == c10::kStrided;
+  hidden ? time_copy(from, *to, non_blocking, run) : void(run());
+  return result;
 }
 
 template <class Run>
@@ -117,6 +145,8 @@ inline void register_transfer_kernels(Registrations& registrations, const NameSe
                                                     std::nullopt, nullptr, "obsrt"));
   };
   add({"aten::copy_", ""}, KernelFunction::makeFromUnboxedFunction(TORCH_FN(transfers::copy)));
+  add({"aten::_to_copy", ""},
+      KernelFunction::makeFromUnboxedFunction(TORCH_FN(transfers::convert)));
   for (const std::string& qualified : syncing_ops) {
     const size_t dot = std::min(qualified.find('.'), qualified.size());
     add({qualified.substr(0, dot), qualified.substr(std::min(dot + 1, qualified.size()))},

@@ -47,9 +47,10 @@ class TypedKernel<Result(Args...)> final : public c10::OperatorKernel {
 
   Result operator()(DispatchKeySet keys, Args... args) {
     Devices devices;
-    bool usual = active.load(std::memory_order_relaxed);
+    Thread& thread = this_thread();
+    bool usual = active.load(std::memory_order_relaxed) && !thread.running;
     if (!plainly_on_cpu(keys)) {
-      usual = usual && !keys.has(DispatchKey::Python);
+      usual = usual && !keys.has(DispatchKey::Python) && !thread.counters->sample_is_due();
       if (usual) (add_input(devices, args), ...);
     }
     if (!usual || devices.mixed()) [[unlikely]] {
@@ -57,7 +58,6 @@ class TypedKernel<Result(Args...)> final : public c10::OperatorKernel {
     }
     (add_request(devices, args), ...);
 
-    Thread& thread = this_thread();
     Outermost outermost(thread, op_);
     Span span(thread, op_, devices.chosen);
     try {

@@ -28,6 +28,11 @@ constexpr DispatchKeySet kBelowTransferKey(DispatchKeySet::FULL_AFTER, kTransfer
 
 inline std::atomic<bool> active = false;
 
+// A CPU op that takes longer gets its source line looked up. The limit applies from the first copy
+// between devices, so a program without an accelerator never pays for it.
+inline std::atomic<int64_t> slow_host_op_ticks = INT64_MAX, slow_after_first_copy = INT64_MAX;
+void report_slow_host_op(const Operator& op, int64_t elapsed);
+
 using Registrations = std::vector<c10::RegistrationHandleRAII>;
 using NameSet = std::unordered_set<std::string>;
 
@@ -73,6 +78,7 @@ struct Devices {
   c10::Device chosen = c10::kCPU;  // the first that is not the CPU
   bool any_cpu = false;
   bool several = false;
+  bool holds_input = false;  // `chosen` is an accelerator that is in use already
 
   bool mixed() const { return several || (any_cpu && !chosen.is_cpu()); }
 
@@ -115,20 +121,19 @@ c10::Device with_index(c10::Device device) noexcept;
 // Hides the ops that an op calls, for as long as it runs.
 class Outermost {
  public:
-  Outermost(Thread& thread, Operator& op) : thread_(thread), previous_(thread.running) {
+  Outermost(Thread& thread, Operator& op) : thread_(thread) {
     thread.keys->excluded_ |= bit();
     thread.running = &op;
   }
   ~Outermost() {
     thread_.keys->excluded_ &= ~bit();
-    thread_.running = previous_;
+    thread_.running = nullptr;
   }
   Outermost(const Outermost&) = delete;
 
  private:
   static uint64_t bit() { return DispatchKeySet(kOpKey).raw_repr(); }
   Thread& thread_;
-  Operator* previous_;
 };
 
 // Counts and times one op, whether it returns or throws.
@@ -136,12 +141,16 @@ class Span {
  public:
   Span(Thread& thread, Operator& op, c10::Device device)
       : thread_(thread), op_(op), device_(device), start_(ticks()) {}
-  C10_ALWAYS_INLINE ~Span() {
+  C10_ALWAYS_INLINE ~Span() noexcept(false) {
     const int64_t elapsed = ticks() - start_;
     const int device = device_.is_cpu() ? kCpuSlot : device_slot(with_index(device_));
     Cell& cell = thread_.counters->cell(op_.slot(), device);
     cell.observe(elapsed);
-    if (failed_) bump(cell.errors);
+    if (failed_) {
+      bump(cell.errors);
+    } else if (elapsed > slow_host_op_ticks.load(std::memory_order_relaxed)) [[unlikely]] {
+      if (device == kCpuSlot) report_slow_host_op(op_, elapsed);
+    }
   }
   Span(const Span&) = delete;
 

@@ -1,0 +1,143 @@
+"""Times a sample of ops on their accelerator, with pairs of events that are read later.
+
+It never waits for an event. It touches only a device that holds the op's input, with that device
+current: recording from another would create a CUDA context there on the way back.
+"""
+
+import contextlib
+import functools
+import os
+import random
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+
+from obsrt.devices.names import label
+from obsrt.ledger import Ledger
+from obsrt.messages import say_once
+from obsrt.patches import Patches
+from obsrt.snapshot import MAX_OPS, Names, OpKey
+
+NEVER = 2**62
+MAX_PENDING = 64
+"""For each device. While so many samples are unfinished, no more are taken."""
+
+_FIRST_GAP = 16
+
+
+class _Sample(NamedTuple):
+    key: OpKey
+    ordinal: int  # of the device
+    start: torch.Event
+    end: torch.Event
+
+
+class DeviceTimer:
+    def __init__(self, ledger: Ledger, every: int) -> None:
+        self._ledger = ledger
+        self._every = every
+        self._pid = os.getpid()
+        self._random = random.Random(0)
+        self._names = Names(MAX_OPS)
+        self._taken = 0
+        self._captures = 0
+        self._lock = threading.RLock()
+        self._open: dict[int, _Sample] = {}  # by thread
+        self._pending: dict[int, deque[_Sample]] = defaultdict(deque)
+
+    def watch_captures(self, patches: Patches) -> None:
+        """While any thread captures a graph, even asking about an event would break it."""
+        graph: Any = torch.cuda.CUDAGraph
+        begin, end = graph.capture_begin, graph.capture_end
+
+        def note(change: int) -> None:
+            with self._lock:
+                self._captures = max(0, self._captures + change)
+
+        @functools.wraps(begin)
+        def capture_begin(*args: Any, **kwargs: Any) -> None:
+            note(+1)
+            try:
+                begin(*args, **kwargs)
+            except BaseException:
+                note(-1)
+                raise
+
+        @functools.wraps(end)
+        def capture_end(*args: Any, **kwargs: Any) -> None:
+            try:
+                end(*args, **kwargs)
+            finally:
+                note(-1)
+
+        patches.set(graph, "capture_begin", capture_begin)
+        patches.set(graph, "capture_end", capture_end)
+
+    def begin(self, op: str, device: torch.device) -> int:
+        """Before a sampled op. Returns how many ops from now this thread should sample again."""
+        self._open.pop(threading.get_ident(), None)  # its op raised
+        with self._using(device.index) as may:
+            if may and self._read(device.index) < MAX_PENDING:
+                spare = _spare_events[device.index]
+                start, end = spare.pop() if spare else (_event(device), _event(device))
+                key = OpKey(self._names.fold(op), label(device))
+                self._open[threading.get_ident()] = _Sample(key, device.index, start, end)
+                self._taken += 1
+                start.record(torch.accelerator.current_stream(device.index))
+        # Gaps are random, so that they cannot keep time with a loop, and start short.
+        mean = min(self._every, _FIRST_GAP + self._taken)
+        return self._random.randint(1, 2 * mean - 1) if mean else NEVER
+
+    def end(self) -> None:
+        if sample := self._open.pop(threading.get_ident(), None):
+            with self._using(sample.ordinal) as may:
+                if may:
+                    sample.end.record(torch.accelerator.current_stream(sample.ordinal))
+                    self._pending[sample.ordinal].append(sample)
+
+    def read_finished(self) -> None:
+        for index in [index for index, pending in self._pending.copy().items() if pending]:
+            with self._using(index) as may:
+                if may:
+                    self._read(index)
+
+    def _read(self, index: int) -> int:
+        pending = self._pending[index]
+        while pending and pending[0].end.query():
+            key, _, start, end = pending.popleft()
+            self._ledger.device_durations.row(key).observe(max(0, start.elapsed_time(end)) / 1e3)
+            _spare_events[index].append((start, end))
+        return len(pending)
+
+    @contextlib.contextmanager
+    def _using(self, index: int) -> Iterator[bool]:
+        """Makes the device current, if it may be touched now."""
+        if not self._every or os.getpid() != self._pid:
+            yield False
+            return
+        with self._lock, contextlib.ExitStack() as stack:
+            try:
+                may = not self._captures
+                if may:
+                    stack.enter_context(torch.accelerator.device_index(index))
+                    may = not (
+                        torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+                    )
+            except RuntimeError:
+                may = False  # a fault of the device, which the program's own op reports
+            try:
+                yield may
+            except Exception as error:
+                self._every = 0
+                say_once(f"device time is no longer measured: {error!r}")
+
+
+# Events are reused and never destroyed, since destroying one also switches devices.
+_spare_events: dict[int, list[tuple[torch.Event, torch.Event]]] = defaultdict(list)
+
+
+def _event(device: torch.device) -> torch.Event:
+    return torch.Event(device, enable_timing=True)

@@ -1,0 +1,36 @@
+"""Puts every part of the watching in place, once torch has been imported."""
+
+import contextlib
+from pathlib import Path
+
+from obsrt.ledger import Ledger
+from obsrt.patches import Patches
+from obsrt.placement.placer import Placer
+from obsrt.probe.base import Probe, Services
+from obsrt.probe.choose import start_probe
+from obsrt.probe.compiled import watching_compiled_code
+from obsrt.probe.device_time import DeviceTimer
+from obsrt.probe.transfers import Transfers
+from obsrt.probe.waits import LoaderWatch, watch_synchronize
+from obsrt.settings import Settings
+
+
+def watch(
+    settings: Settings, library: Path | None, ledger: Ledger, cleanup: contextlib.ExitStack
+) -> Probe:
+    loaders, patches = LoaderWatch(ledger), Patches()
+    services = Services(
+        ledger,
+        Placer(ledger, settings.policy),
+        Transfers(ledger, lambda: loaders.loading),
+        DeviceTimer(ledger, settings.device_time_every),
+        settings.buckets,
+    )
+    probe = start_probe(settings, library, services)
+    cleanup.callback(probe.stop)
+    cleanup.callback(patches.undo)
+    loaders.watch(patches)
+    watch_synchronize(patches, services.transfers)
+    services.device_timer.watch_captures(patches)
+    cleanup.enter_context(watching_compiled_code(probe))
+    return probe
