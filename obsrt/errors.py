@@ -13,6 +13,12 @@ class PlacementError(ObsrtError):
     __module__ = "obsrt"
 
 
+class GuardError(ObsrtError, AssertionError):
+    """A guarded block made more copies or syncs than it may."""
+
+    __module__ = "obsrt"
+
+
 class ConfigError(ObsrtError, ValueError):
     """A flag, variable, argument or configuration file is not valid."""
 

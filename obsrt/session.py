@@ -21,8 +21,9 @@ from obsrt.live import page
 from obsrt.messages import harmless, say
 from obsrt.metrics.endpoint import Endpoint, Route
 from obsrt.probe.build import SIMULATOR, ensure_built
-from obsrt.probe.choose import native_library, start_probe
+from obsrt.probe.choose import native_library
 from obsrt.probe.steps import StepTimer
+from obsrt.report import document
 from obsrt.report.summary import summary
 from obsrt.settings import Settings
 from obsrt.snapshot import Build, Snapshot
@@ -79,18 +80,25 @@ class Session:
             return self._final
         probe, ledger = self._probe, self._ledger
         ops, op_errors = probe.read() if probe else ({}, {})
+        if probe:
+            probe.services.device_timer.read_finished()
         kind = probe.kind if probe else "native" if self._library else "python"
         return Snapshot(
             build=Build(__version__, self._torch_version, kind),
             seconds=time.monotonic() - self._started,
             steps=ledger.steps.read(),
-            ops=ops,
+            steps_ended=ledger.steps_ended,
+            ops={**ledger.regions.read(), **ops},
+            device_durations=ledger.device_durations.read(),
             op_errors=op_errors,
             copies=ledger.copies.read(),
             copy_durations=ledger.copy_durations.read(),
             syncs=ledger.syncs.read(),
             warnings=ledger.warnings.read(),
             errors=ledger.errors.read(),
+            signs=ledger.signs.read(),
+            slow_host_ops=ledger.slow_host_ops.read(),
+            data_waits=ledger.data_waits.read(),
             memory=read_memory(accelerators=probe is not None),
         )
 
@@ -124,8 +132,9 @@ class Session:
         """Everything that can fail comes before the program's first op."""
         settings, cleanup = self.settings, self._cleanup
         self._torch_version = find_torch().version
-        if settings.metrics_file:
-            files.check_writable("metrics_file", settings.metrics_file)
+        for name, path in (("metrics_file", settings.metrics_file), ("report", settings.report)):
+            if path:
+                files.check_writable(name, path)
         if settings.port is not None:
             self._endpoint = Endpoint(settings.host, settings.port, self._routes())
             cleanup.callback(self._endpoint.close)
@@ -155,7 +164,7 @@ class Session:
     def _attach(self) -> None:
         """Runs when torch has been imported."""
         if self.settings.simulate_gpus:
-            sim.enable(self._simulator, self.settings.simulate_gpus)
+            sim.enable(self._simulator, self.settings.simulate_gpus, self.settings.simulate_memory)
         try:
             self._watch()
         except ObsrtError:
@@ -164,21 +173,20 @@ class Session:
             say(f"cannot watch torch {self._torch_version}; the program runs unwatched: {error!r}")
 
     def _watch(self) -> None:
-        from obsrt.placement.placer import Placer
-        from obsrt.probe.base import Services
-        from obsrt.probe.transfers import Transfers
+        from obsrt.probe.watch import watch
 
-        settings, ledger = self.settings, self._ledger
-        services = Services(Placer(ledger, settings.policy), Transfers(ledger), settings.buckets)
-        self._probe = start_probe(settings, self._library, services)
-        self._cleanup.callback(self._probe.stop)
+        self._probe = watch(self.settings, self._library, self._ledger, self._cleanup)
         self._steps.watch_optimizers()
         self._cleanup.callback(self._steps.stop)
 
     def _write_files(self) -> None:
-        if path := self.settings.metrics_file:
+        for path, content in (
+            (self.settings.metrics_file, self.scrape),
+            (self.settings.report, lambda: document.dumps(self.snapshot())),
+        ):
             try:
-                files.write_atomically(path, self.scrape().encode())
+                if path:
+                    files.write_atomically(path, content().encode())
             except OSError as error:
                 say(f"could not write {path}: {error.strerror}")
 
@@ -186,7 +194,7 @@ class Session:
     def _at_exit(self) -> None:
         self.stop()
         if self.settings.summary and os.getpid() == self._pid:
-            say(summary(self.snapshot()))
+            say(summary(document.build(self.snapshot())))
 
 
 def start(

@@ -140,3 +140,16 @@ def prometheus(directory, *ports):
         server = Prometheus(port)
         wait_for(server.ready, "Prometheus")
         yield server
+
+
+def losses_on_cpu_and_simulated(example, directory):
+    """The losses that an example prints: under python on the CPU, and as the CUDA program it is."""
+    path, report = ROOT / "examples" / example, directory / "report.json"
+    runs = (
+        succeed(sys.executable, path, "cpu"),
+        succeed(*OBSRT, "run", "--port=off", "--simulate-gpus=1", "--report", report, path),
+    )
+    assert json.loads(report.read_text())["ops"][0]["device"] == "sim:0"
+    losses = [list(map(float, re.findall(r"(?m)^loss (\S+)", each.stdout))) for each in runs]
+    assert len(losses[0]) > 5
+    return losses

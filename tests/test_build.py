@@ -8,6 +8,7 @@ import pytest
 from processes import OBSRT, run, script, succeed
 
 import obsrt
+from obsrt.config import load_settings
 from obsrt.probe.build import PROBE, Target, ensure_built
 
 NO_COMPILER = {"CXX": "no-such-compiler"}
@@ -60,7 +61,7 @@ def test_a_compile_error_is_quoted(target, cache):
 
 def test_an_image_needs_no_compiler_once_built(tmp_path):
     (library,) = succeed(*OBSRT, "build", "--probe-only").stdout.split()
-    assert library == str(ensure_built(PROBE, obsrt.config.load_settings({}).cache_dir))
+    assert library == str(ensure_built(PROBE, load_settings({}).cache_dir))
     shutil.copy(library, tmp_path)
     program = script(tmp_path, "import torch; torch.ones(1)")
     result = succeed(*OBSRT, "run", "--port=off", "--cache-dir", tmp_path, program, env=NO_COMPILER)

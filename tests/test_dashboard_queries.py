@@ -107,7 +107,7 @@ def test_the_panels_equal_a_known_workload(tmp_path, gpu):
 def test_a_healthy_program_shows_zeros_then_one_warning_fires_then_a_lost_one_shows_none(
     tmp_path, gpu
 ):
-    unmeasured = ["Step time", "Step time in copies", "Op latency"]
+    unmeasured = ["Step time", "Step time in copies", "Op latency", "Waiting for data"]
     with (
         obsrt.start(port=None, policy="warn") as session,
         scraping(tmp_path, session.snapshot) as (server, endpoint),

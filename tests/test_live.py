@@ -38,7 +38,8 @@ def column(page, table, index):
 def test_the_page_shows_the_program_with_no_console_errors(visit, session, scheme, ink, width):
     page = visit(home(session), width, color_scheme=scheme)
     expect(page.locator("#totals div", has_text="Placement warnings")).to_contain_text("4")
-    expect(column(page, "Lines at fault", 1)).to_contain_text(["test_live.py:", HOSTILE])
+    for site in ("test_live.py:", HOSTILE):
+        expect(page.get_by_label("Lines at fault")).to_contain_text(site)
     expect(page.get_by_label("Syncs")).to_contain_text("(device + host).sum().item()")
     expect(column(page, "Copies", 4)).to_have_text(["3 KiB", "1 KiB"])
     expect(page.locator(".u-legend .u-value").nth(1)).to_have_text("0")  # a rate, once it has two

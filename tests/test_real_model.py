@@ -1,7 +1,17 @@
 import subprocess
 import sys
 
-from processes import OBSRT, ROOT, announced_port, background, prometheus, script, succeed
+import pytest
+from processes import (
+    OBSRT,
+    ROOT,
+    announced_port,
+    background,
+    losses_on_cpu_and_simulated,
+    prometheus,
+    script,
+    succeed,
+)
 
 EXAMPLE = ROOT / "examples" / "finetune_gpt2.py"
 
@@ -23,3 +33,9 @@ def test_a_hugging_face_script_prints_the_same_and_prometheus_shows_its_ops(tmp_
         )
         assert median > 0
         assert server.query('obsrt_build_info{probe="native"}')
+
+
+@pytest.mark.parametrize("example", ["train_with_trainer.py", "train_with_lightning.py"])
+def test_a_cuda_script_trains_to_the_cpus_losses(tmp_path, example):
+    on_cpu, simulated = losses_on_cpu_and_simulated(example, tmp_path)
+    assert simulated == pytest.approx(on_cpu, rel=1e-4)

@@ -56,6 +56,14 @@ BOARD = Board(
             "that Python is the limit: batch the work, or compile the model.",
         ),
         graph(
+            Box(8, 0, 34, 24, 8),
+            "Time on the device",
+            "s",
+            {_OP: q.while_alive(q.top(q.mean(m.OP_DEVICE_DURATION, _BY)))},
+            "The ten highest means, from a sample of the ops. If even these are below their host "
+            "time, the GPU is waiting for Python: use larger batches, or compile the model.",
+        ),
+        graph(
             Box(6, 0, 26, 12, 8),
             "Failed ops",
             "ops",

@@ -5,6 +5,7 @@ from obsrt.dashboards import shared, thresholds
 from obsrt.dashboards.board import Board
 from obsrt.dashboards.panels import Box, Column, graph, stat, table
 from obsrt.metrics import catalogue as m
+from obsrt.report.findings import STARVED_SHARE
 
 _IN_USE = q.series(m.DEVICE_MEMORY, where='state=~"allocated|resident"')
 _CAPACITY = q.series(m.DEVICE_MEMORY, where='state="total"')
@@ -108,8 +109,16 @@ BOARD = Board(
         shared.op_latency(Box(2, 0, 14, 12, 8)),
         shared.sync_lines(Box(20, 12, 14, 12, 8)),
         shared.copy_bandwidth(Box(4, 0, 22, 12, 8)),
+        graph(
+            Box(22, 12, 22, 12, 8),
+            "Waiting for data",
+            "percentunit",
+            {"{{instance}}": q.while_alive(q.rate(m.DATA_WAIT, by="instance"))},
+            f"The share of wall time spent waiting for a DataLoader. Above {STARVED_SHARE:.0%} "
+            "the GPU is probably starved: raise num_workers, or prepare the data ahead of time.",
+        ),
         table(
-            Box(21, 12, 22, 12, 8),
+            Box(21, 0, 30, 24, 5),
             "Programs",
             _BUILD,
             [

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from obsrt import sites
-from obsrt.snapshot import Histogram, Site, Snapshot, Tally
+from obsrt.report.findings import findings, total
+from obsrt.snapshot import Histogram, Site, Snapshot
 
 Json = dict[str, Any]
 
@@ -17,11 +18,11 @@ def view(snapshot: Snapshot, *, with_source: bool) -> Json:
         "seconds": snapshot.seconds,
         "totals": {
             "ops": sum(row.count for row in ops),
-            "steps": snapshot.steps.count,
-            "syncs": _calls(snapshot.syncs.values()),
-            "warnings": _calls(snapshot.warnings.values()),
-            "errors": _calls(snapshot.errors.values()),
-            "copies": _calls(snapshot.copies.values()),
+            "steps": snapshot.steps_ended,
+            "syncs": total(snapshot.syncs.values()).calls,
+            "warnings": total(snapshot.warnings.values()).calls,
+            "errors": total(snapshot.errors.values()).calls,
+            "copies": total(snapshot.copies.values()).calls,
             "uploaded": sum(row.bytes for key, row in copies if key.src == "cpu"),
             "downloaded": sum(row.bytes for key, row in copies if key.dst == "cpu"),
             "between": sum(row.bytes for key, row in copies if "cpu" not in (key.src, key.dst)),
@@ -32,10 +33,6 @@ def view(snapshot: Snapshot, *, with_source: bool) -> Json:
         },
         "tables": list(_tables(snapshot, with_source)),
     }
-
-
-def _calls(rows: Iterable[Tally]) -> int:
-    return sum(row.calls for row in rows)
 
 
 def _table(title: str, columns: str, rows: Iterable[Sequence[Any]], empty: str) -> Json:
@@ -59,13 +56,12 @@ def _tables(snapshot: Snapshot, with_source: bool) -> Iterator[Json]:
 
     yield _table(
         "Lines at fault",
-        "Line, What, Op, Input, Count:count, Source",
+        "Line, Fault, Each step, Cost:seconds, Source, Advice",
         (
-            (where(key.site), what, key.op, f"{key.src} -> {key.dst}", row.calls, source(key.site))
-            for what, rows in (("error", snapshot.errors), ("warning", snapshot.warnings))
-            for key, row in rows.items()
+            (where(f.site), f.title, f.detail, f.seconds, source(f.site), f.advice)
+            for f in findings(snapshot)
         ),
-        "No line has mixed devices.",
+        "No line is at fault.",
     )
     yield _table(
         "Syncs",

@@ -19,7 +19,8 @@ class Classifier(nn.Module):
         self.layers = nn.Sequential(nn.Linear(FEATURES, 128), nn.ReLU(), nn.Linear(128, CLASSES))
 
     def forward(self, batch: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self.layers(batch * self.scale)
+        scaled = batch * self.scale
+        logits: torch.Tensor = self.layers(scaled)
         return logits
 
 
@@ -31,13 +32,16 @@ def train(steps: int | None) -> None:
     torch.set_num_threads(1)
     features = torch.randn(4096, FEATURES)
     labels = (features @ torch.randn(FEATURES, CLASSES)).argmax(1)
-    loader = DataLoader(TensorDataset(features, labels), batch_size=64, shuffle=True)
+    loader = DataLoader(
+        TensorDataset(features, labels), batch_size=64, shuffle=True, pin_memory=device is not None
+    )
     model = Classifier().to(device)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
 
     batches = itertools.chain.from_iterable(itertools.repeat(loader))
     for step, (batch, target) in enumerate(itertools.islice(batches, steps)):
-        loss = nn.functional.cross_entropy(model(batch.to(device)), target.to(device))
+        batch, target = batch.to(device, non_blocking=True), target.to(device, non_blocking=True)
+        loss = nn.functional.cross_entropy(model(batch), target)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()

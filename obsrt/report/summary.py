@@ -1,54 +1,108 @@
-"""The summary that is printed when a program ends."""
+"""A report as text: the summary on exit, and what `obsrt report` prints."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from obsrt import sites
-from obsrt.snapshot import Snapshot, Tally
-from obsrt.text import duration, size, table
+from obsrt.report.document import Report
+from obsrt.report.findings import WAIT_NOTE
+from obsrt.text import duration, printable, size, table
 
-TOP = 5
-
-
-def summary(snapshot: Snapshot) -> str:
-    calls = sum(row.count for row in snapshot.ops.values())
-    head = f"{calls:,} ops in {duration(snapshot.seconds)} ({snapshot.build.probe} probe)"
-    if steps := snapshot.steps.count:
-        head += f"; {steps:,} steps of {duration(snapshot.steps.seconds / steps)}"
-    return "\n".join([head, *_ops(snapshot), *_copies(snapshot), *_lines(snapshot)])
+_WIDTH = 100
 
 
-def _ops(snapshot: Snapshot) -> list[str]:
-    ranked = sorted(snapshot.ops.items(), key=lambda item: -item[1].seconds)[:TOP]
-    rows = [
-        (*key, f"{row.count:,}", duration(row.seconds), duration(row.seconds / row.count))
-        for key, row in ranked
-        if row.count
+class Table(NamedTuple):
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    align: str
+
+
+def summary(report: Report, *, findings: int | None = 10, rows: int = 5) -> str:
+    lines = [printable(headline(report))]
+    for each in tables(report):
+        if each.rows:
+            lines += ["", *table([each.header, *each.rows[:rows]], each.align)]
+    shown = report["findings"][:findings]
+    if shown:
+        lines += ["", f"  {findings_title(report)}:"]
+    for rank, finding in enumerate(shown, 1):
+        lines += ["", *_finding(rank, finding)]
+    if hidden := len(report["findings"]) - len(shown):
+        lines += ["", f"  {hidden} more are in the file that --report writes."]
+    for note in notes(report):
+        lines += ["", *_wrapped(note, "  ")]
+    return "\n".join(lines)
+
+
+def headline(report: Report) -> str:
+    calls = sum(row["calls"] for row in report["ops"])
+    text = f"{calls:,} ops in {duration(report['seconds'])} ({report['build']['probe']} probe)"
+    if report["step_seconds"] is not None:
+        text += f"; {report['steps']:,} steps of {duration(report['step_seconds'])}"
+    return text
+
+
+def findings_title(report: Report) -> str:
+    return f"Lines at fault, by their cost {'for each step' if report['steps'] else 'in all'}"
+
+
+def cost(finding: Report) -> str:
+    waiting = f", of which {duration(finding['wait_seconds'])} waiting"
+    return duration(finding["seconds"]) + (waiting if finding["wait_seconds"] else "")
+
+
+def notes(report: Report) -> list[str]:
+    found = []
+    if any(finding["wait_seconds"] for finding in report["findings"]):
+        found.append(WAIT_NOTE)
+    if report["findings"] and any(row["device"].startswith("sim") for row in report["ops"]):
+        found.append("The GPUs were simulated: the counts hold for a real one, the times do not.")
+    if report["syncs"] and not report["steps"]:
+        found.append("No steps were seen. Mark them with obsrt.step() for more findings.")
+    return found
+
+
+def tables(report: Report) -> list[Table]:
+    ops = [
+        (
+            row["op"],
+            row["device"],
+            f"{row['calls']:,}",
+            duration(row["seconds"]),
+            duration(row["seconds"] / (row["calls"] or 1)),
+        )
+        for row in report["ops"]
     ]
-    return _section(("top ops", "device", "calls", "host time", "mean"), rows, "<<>>>")
-
-
-def _copies(snapshot: Snapshot) -> list[str]:
-    totals: dict[tuple[str, str], Tally] = defaultdict(Tally)
-    for key, row in snapshot.copies.items():
-        total = totals[f"{key.src} -> {key.dst}", key.cause]
-        total.calls += row.calls
-        total.bytes += row.bytes
-        total.seconds += row.seconds
-    ranked = sorted(totals.items(), key=lambda item: -item[1].bytes)[: 2 * TOP]
-    rows = [(*key, f"{row.calls:,}", size(row.bytes), duration(row.seconds)) for key, row in ranked]
-    return _section(("copies", "cause", "count", "bytes", "host time"), rows, "<<>>>")
-
-
-def _lines(snapshot: Snapshot) -> list[str]:
-    faults = [("placement error", *item) for item in snapshot.errors.items()]
-    faults += [("placement warning", *item) for item in snapshot.warnings.items()]
-    rows = [
-        (key.site.label, kind, f"{row.calls:,}", sites.source(key.site))
-        for kind, key, row in faults[: 2 * TOP]
+    routes: dict[tuple[str, str], list[Report]] = defaultdict(list)
+    for row in report["copies"]:
+        routes[f"{row['src']} -> {row['dst']}", row["cause"]].append(row)
+    sums = {
+        key: [sum(row[name] for row in rows) for name in ("bytes", "calls", "seconds")]
+        for key, rows in routes.items()
+    }
+    copies = [
+        (*key, f"{calls:,}", size(nbytes), duration(seconds))
+        for key, (nbytes, calls, seconds) in sorted(sums.items(), key=lambda item: -item[1][0])
     ]
-    return _section(("lines at fault", "what", "count", "source"), rows, "<<><")
+    return [
+        Table(("top ops", "device", "calls", "host time", "mean"), ops, "<<>>>"),
+        Table(("copies", "cause", "count", "bytes", "host time"), copies, "<<>>>"),
+    ]
 
 
-def _section(header: tuple[str, ...], rows: Sequence[Sequence[str]], align: str) -> list[str]:
-    return ["", *table([header, *rows], align)] if rows else []
+def _finding(rank: int, finding: Report) -> list[str]:
+    indent = " " * 6
+    places = [("at", finding), *([("from", finding["caller"])] if finding["caller"] else [])]
+    return [
+        printable(f"  {rank:>2}. {finding['title']}: {finding['detail']} ({cost(finding)})"),
+        *(
+            printable(f"{indent}{word} {at['site']}  {at['source']}").rstrip()
+            for word, at in places
+        ),
+        *_wrapped(finding["advice"], indent),
+    ]
+
+
+def _wrapped(text: str, indent: str) -> list[str]:
+    return textwrap.wrap(printable(text), _WIDTH, initial_indent=indent, subsequent_indent=indent)

@@ -1,0 +1,138 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from counts import line, total
+from processes import run, script, succeed
+
+import obsrt
+
+
+@pytest.fixture
+def x(gpu):
+    return torch.ones((), device=gpu)
+
+
+def test_a_guard_raises_with_every_line_at_fault(watch, x, gpu):
+    with watch(), pytest.raises(obsrt.GuardError) as breach, obsrt.guard(copies=0, syncs=0):
+        for _ in range(2):
+            x.item()
+        x.cpu()
+    text = str(breach.value)
+    assert f"2 x sync with {gpu} in aten::item\n    at {line(-3)}," in text
+    assert f"1 x copy from {gpu} to cpu (explicit)\n    at {line(-3)}," in text
+    assert text.startswith("copies: 1, where the guard allows 0; syncs: 3,")
+
+
+def test_a_guard_needs_no_session_and_leaves_none(x):
+    with pytest.raises(AssertionError), obsrt.guard():
+        x.item()
+    assert obsrt.current_session() is None
+
+
+def test_a_limit_holds_up_to_its_number_and_one_left_out_is_not_checked(x):
+    with obsrt.guard(syncs=1):
+        x.cpu()
+    with pytest.raises(obsrt.GuardError, match="syncs: 2"), obsrt.guard(syncs=1):
+        x.cpu(), x.item()
+
+
+def test_a_guard_covers_its_own_thread_and_its_backward_pass(x):
+    with ThreadPoolExecutor(1) as pool, obsrt.guard():
+        pool.submit(x.item).result()
+    leaf = x.clone().requires_grad_()
+    leaf.register_hook(lambda gradient: gradient * gradient.item())
+    with pytest.raises(obsrt.GuardError, match=line(-1)), obsrt.guard():
+        (leaf * 2).backward()
+
+
+@pytest.mark.parametrize("syncing_steps", [2, 3])
+@pytest.mark.parametrize("style", ["optimizer", "marked", "entered again"])
+def test_warm_up_steps_are_skipped(x, style, syncing_steps):
+    optimizer, guard = torch.optim.SGD([x.clone().requires_grad_()]), obsrt.guard(warmup=2)
+
+    def work(step):
+        if step < syncing_steps:
+            x.item()
+        if style == "optimizer":
+            optimizer.step()
+
+    def train():
+        body = {"optimizer": work, "marked": obsrt.step()(work), "entered again": guard(work)}
+        for step in range(5):
+            body[style](step)
+
+    run_guarded = train if style == "entered again" else guard(train)
+    if syncing_steps == 2:
+        run_guarded()
+    else:
+        with pytest.raises(obsrt.GuardError, match="syncs: 1,"):
+            run_guarded()
+
+
+def test_a_marked_region_or_line_is_let_through_and_still_counted(watch, x):
+    with watch() as session, obsrt.guard():
+        with obsrt.allow():
+            x.item()
+        x.cpu()  # obsrt: allow
+    assert total(session, "syncs") == 2
+
+
+def test_guards_nest(x):
+    with pytest.raises(obsrt.GuardError, match="allows 0"), obsrt.guard(), obsrt.guard(syncs=5):
+        x.item()
+
+
+def test_the_blocks_own_error_is_not_hidden(x):
+    with pytest.raises(ZeroDivisionError), obsrt.guard():
+        x.item() / 0
+
+
+def test_a_bad_limit_is_named():
+    with pytest.raises(obsrt.ConfigError, match="syncs cannot be -1"):
+        obsrt.guard(syncs=-1)
+
+
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--strict-markers"]
+
+
+def test_the_plugin_gives_a_marker_a_fixture_and_gpus(tmp_path):
+    script(tmp_path, "import torch; assert torch.cuda.device_count() == 3", "conftest.py")
+    source = """
+        import pytest, torch
+
+        @pytest.fixture
+        def x():
+            return torch.ones(()).cuda()
+
+        @pytest.mark.obsrt_guard(copies=0, syncs=0)
+        def test_clean(x):
+            x + 1
+
+        @pytest.mark.obsrt_guard
+        def test_marked(x):
+            x.item()
+
+        def test_part(x, obsrt_guard):
+            x.cpu()
+            with obsrt_guard(syncs=0):
+                x.tolist()
+    """
+    script(tmp_path, source, "test_it.py")
+    output = run(*PYTEST, "--simulate-gpus", "3", cwd=tmp_path).stdout
+    assert "2 failed, 1 passed" in output
+    assert "at test_it.py:13, in test_marked" in output and "at test_it.py:18" in output
+    assert "at test_it.py:16" not in output
+
+
+def test_the_unused_plugin_imports_nothing_heavy(tmp_path):
+    source = """
+        import sys
+
+        def test_modules():
+            assert "obsrt.testing" in sys.modules
+            assert not {"torch", "obsrt.session", "prometheus_client", "yaml"} & set(sys.modules)
+    """
+    script(tmp_path, source, "test_it.py")
+    assert "1 passed" in succeed(*PYTEST, cwd=tmp_path).stdout
