@@ -29,7 +29,7 @@ def install() -> None:
     os.environ.setdefault("USE_HUB_KERNELS", "0")
     cuda: Any = torch.cuda
     cuda.CUDAGraph.__new__ = _refusal("CUDA graphs")
-    cuda.jiterator._JittedFunction.__init__ = _refusal("a jiterator kernel")
+    cuda.jiterator._JittedFunction.__call__ = _refusal("a jiterator kernel")
     _profile_host_only()
     for name, patch in {
         "triton.runtime.jit": _refuse_triton,
