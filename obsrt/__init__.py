@@ -3,17 +3,47 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from obsrt.errors import BuildError, ConfigError, GuardError, ObsrtError, PlacementError
+from obsrt.errors import (
+    BuildError,
+    ConfigError,
+    DeviceError,
+    ExecutionError,
+    GuardError,
+    ObsrtError,
+    OpError,
+    PlacementError,
+)
 from obsrt.version import __version__
 
 # Loaded on first use, because every pytest run imports this package for its plugin.
 if TYPE_CHECKING:
+    from obsrt.devices.device_name import DeviceName
+    from obsrt.eager.context import Context
+    from obsrt.eager.custom import CustomDevice
+    from obsrt.eager.executor import Executor
+    from obsrt.eager.gradients import ForwardAccumulator, GradientTape
+    from obsrt.eager.handle import Handle
+    from obsrt.eager.logging_device import LoggingDevice
+    from obsrt.eager.op import Op
+    from obsrt.eager.overrides import GradientRegistry
+    from obsrt.eager.parallel_device import ParallelDevice
     from obsrt.guards import allow, guard
     from obsrt.placement.policies import policy
     from obsrt.session import Session, current_session, start, step
     from obsrt.snapshot import Snapshot
 
 _HOMES = {
+    "DeviceName": "devices.device_name",
+    "Context": "eager.context",
+    "CustomDevice": "eager.custom",
+    "Executor": "eager.executor",
+    "ForwardAccumulator": "eager.gradients",
+    "GradientTape": "eager.gradients",
+    "Handle": "eager.handle",
+    "LoggingDevice": "eager.logging_device",
+    "Op": "eager.op",
+    "GradientRegistry": "eager.overrides",
+    "ParallelDevice": "eager.parallel_device",
     **dict.fromkeys(["allow", "guard"], "guards"),
     **dict.fromkeys(["Session", "current_session", "start", "step"], "session"),
     "policy": "placement.policies",
@@ -23,8 +53,22 @@ _HOMES = {
 __all__ = [
     "BuildError",
     "ConfigError",
+    "Context",
+    "CustomDevice",
+    "DeviceError",
+    "DeviceName",
+    "ExecutionError",
+    "Executor",
+    "ForwardAccumulator",
+    "GradientRegistry",
+    "GradientTape",
     "GuardError",
+    "Handle",
+    "LoggingDevice",
     "ObsrtError",
+    "Op",
+    "OpError",
+    "ParallelDevice",
     "PlacementError",
     "Session",
     "Snapshot",

@@ -29,3 +29,21 @@ class BuildError(ObsrtError):
     """The native probe or the simulated devices could not be compiled or loaded."""
 
     __module__ = "obsrt"
+
+
+class OpError(ObsrtError, ValueError, TypeError):
+    """An op, attribute, input or buffer is not one that the explicit runtime can take."""
+
+    __module__ = "obsrt"
+
+
+class DeviceError(ObsrtError, ValueError):
+    """No device fits a request, or a device cannot do what was asked."""
+
+    __module__ = "obsrt"
+
+
+class ExecutionError(ObsrtError):
+    """An op failed on an executor. Its `__cause__` is the op's own error."""
+
+    __module__ = "obsrt"

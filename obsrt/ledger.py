@@ -107,6 +107,8 @@ class Ledger:
         self.regions = DurationsBy[OpKey](buckets)
         self.device_durations = DurationsBy[OpKey](buckets)
         self.steps = Durations(step_buckets)
+        self.queue_waits = Durations(buckets)
+        self.queue_depth = 0
         self.steps_ended = 0
         self.round = 0
 
@@ -117,6 +119,10 @@ class Ledger:
             row.seconds += seconds
             row.rounds += row.last_round != self.round
             row.last_round = self.round
+
+    def change_queue_depth(self, change: int) -> None:
+        with _lock:
+            self.queue_depth += change
 
     def end_step(self, seconds: float | None) -> None:
         with _lock:

@@ -32,6 +32,7 @@ from obsrt.version import __version__
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry
 
+    from obsrt.placement.placer import Placer
     from obsrt.probe.base import Probe
 
 _lock = threading.RLock()
@@ -74,6 +75,10 @@ class Session:
         """Where Prometheus scrapes this session, or None if there is no endpoint."""
         return f"{self._endpoint.url}/metrics" if self._endpoint else None
 
+    @property
+    def placer(self) -> Placer | None:
+        return self._probe.services.placer if self._probe else None
+
     def snapshot(self) -> Snapshot:
         """The totals so far, or the final ones after `stop()`."""
         if self._final is not None:
@@ -88,6 +93,8 @@ class Session:
             seconds=time.monotonic() - self._started,
             steps=ledger.steps.read(),
             steps_ended=ledger.steps_ended,
+            queue_depth=ledger.queue_depth,
+            queue_waits=waits if (waits := ledger.queue_waits.read()).count else None,
             ops={**ledger.regions.read(), **ops},
             device_durations=ledger.device_durations.read(),
             op_errors=op_errors,

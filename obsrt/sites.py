@@ -11,7 +11,7 @@ from types import CodeType, FrameType
 from obsrt.installed import find_torch
 from obsrt.snapshot import UNKNOWN_SITE, Site
 from obsrt.text import printable
-from obsrt.thread_state import backward_callers
+from obsrt.thread_state import ThreadValue, backward_callers
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 DEMO_PROGRAM = _PACKAGE + os.path.join("programs", "demo_train.py")
@@ -67,9 +67,14 @@ def _site_of(frame: FrameType | None) -> Site | None:
     return library
 
 
+_queued_at = ThreadValue[Site]()
+attributed_to = _queued_at.set
+"""Names the line for work that a thread does on another's behalf."""
+
+
 def current_site() -> Site:
     """The nearest frame outside torch, obsrt and the standard library."""
-    return _site_of(sys._getframe(1)) or _backward_site() or UNKNOWN_SITE
+    return _site_of(sys._getframe(1)) or _queued_at.get() or _backward_site() or UNKNOWN_SITE
 
 
 def _backward_site() -> Site | None:

@@ -155,6 +155,8 @@ class Snapshot:
     seconds: float
     steps: Histogram
     steps_ended: int = 0  # the first optimizer step ends one too, though it has no duration
+    queue_depth: int = 0
+    queue_waits: Histogram | None = None
     ops: Mapping[OpKey, Histogram] = field(default_factory=dict)
     device_durations: Mapping[OpKey, Histogram] = field(default_factory=dict)
     op_errors: Mapping[OpKey, int] = field(default_factory=dict)

@@ -31,6 +31,11 @@ def test_a_module_gives_the_cpus_values_and_gradients(gpu, name):
     assert_close(on_gpu, result(on_cpu, batch), check_device=False, rtol=1e-2, atol=1e-3)
 
 
+def test_forward_mode_with_a_constant_operand(gpu):
+    x = torch.full((2,), 3.0, device=gpu)
+    assert torch.func.jvp(lambda y: y * x + x, (x,), (x,))[1].tolist() == [9, 9]
+
+
 def test_mixed_inputs_are_refused(gpu, second_gpu):
     for other in ("cpu", second_gpu):
         with pytest.raises(RuntimeError, match="Expected all tensors to be on the same device"):

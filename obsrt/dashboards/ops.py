@@ -56,12 +56,23 @@ BOARD = Board(
             "that Python is the limit: batch the work, or compile the model.",
         ),
         graph(
-            Box(8, 0, 34, 24, 8),
+            Box(8, 0, 34, 12, 8),
             "Time on the device",
             "s",
             {_OP: q.while_alive(q.top(q.mean(m.OP_DEVICE_DURATION, _BY)))},
             "The ten highest means, from a sample of the ops. If even these are below their host "
             "time, the GPU is waiting for Python: use larger batches, or compile the model.",
+        ),
+        graph(
+            Box(9, 12, 34, 12, 8),
+            "Ops queued on executors",
+            "short",
+            {
+                "now": f"sum({q.series(m.QUEUE_DEPTH)})",
+                "waiting, on average": q.or_zero(q.rate(m.QUEUE_WAIT, "_sum")),
+            },
+            "For contexts with async execution. A queue that stays at its capacity blocks the "
+            "caller: spread independent work over more executors.",
         ),
         graph(
             Box(6, 0, 26, 12, 8),

@@ -183,6 +183,20 @@ DATA_WAIT = _define(
     "Time spent waiting for a DataLoader, starting its workers included.",
     _data_wait,
 )
+QUEUE_DEPTH = _define(
+    "obsrt_executor_queue_depth",
+    "gauge",
+    "",
+    "Ops that are queued or running on executors.",
+    lambda snapshot: {(): snapshot.queue_depth},
+)
+QUEUE_WAIT = _define(
+    "obsrt_executor_queue_wait_seconds",
+    "histogram",
+    "",
+    "Time from asking an executor for an op to its turn, a wait for room in the queue included.",
+    lambda snapshot: {(): snapshot.queue_waits} if snapshot.queue_waits else {},
+)
 DEVICE_MEMORY = _define(
     "obsrt_device_memory_bytes",
     "gauge",

@@ -70,7 +70,8 @@ def _join(*lines: str) -> str:
 
 def _footer(torch_said: str) -> list[str]:
     # Handlers that look for PyTorch's own words still find them.
-    return [f"PyTorch said: {torch_said.strip()}", "More: docs/errors.md#placementerror"]
+    said = [f"PyTorch said: {torch_said.strip()}"] if torch_said else []
+    return [*said, "More: docs/errors.md#placementerror"]
 
 
 def _headline(mismatch: Mismatch, runs: str) -> str:

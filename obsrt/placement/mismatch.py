@@ -55,12 +55,19 @@ def inputs_of(rules: Rules, arguments: list[object]) -> Iterator[Input]:
 
 
 def find_mismatch(
-    rules: Rules, arguments: list[object], *, allow_host_scalars: bool = True
+    rules: Rules,
+    arguments: list[object],
+    *,
+    allow_host_scalars: bool = True,
+    device: torch.device | None = None,
 ) -> Mismatch | None:
+    """`device` is the one that was requested, if any."""
     inputs = list(inputs_of(rules, arguments))
     if any(each.tensor.is_meta for each in inputs):
         return None
-    found = [_check(rules.op, group, allow_host_scalars) for group in _groups(rules, inputs)]
+    found = [
+        _check(rules.op, group, allow_host_scalars, device) for group in _groups(rules, inputs)
+    ]
     wrong = [mismatch for mismatch in found if mismatch.moves]
     if not wrong:
         return None
@@ -79,7 +86,9 @@ def _groups(rules: Rules, inputs: list[Input]) -> list[list[Input]]:
     return [group + shared for group in by_item.values()]
 
 
-def _check(op: str, inputs: list[Input], allow_host_scalars: bool) -> Mismatch:
+def _check(
+    op: str, inputs: list[Input], allow_host_scalars: bool, requested: torch.device | None
+) -> Mismatch:
     def bound(each: Input) -> bool:
         if each.role in (Role.ANYWHERE, Role.HOST_ONLY):
             return False
@@ -88,7 +97,12 @@ def _check(op: str, inputs: list[Input], allow_host_scalars: bool) -> Mismatch:
         return each.role is Role.PLACED and not (allow_host_scalars and each.tensor.dim() == 0)
 
     placed = list(filter(bound, inputs))
-    device, reason = _choose(placed)
+    if requested is None:
+        device, reason = _choose(placed)
+    else:
+        device, reason = requested, "the op was placed there"
+        # Something has to take the op there, even if it is only a scalar.
+        placed = placed or [each for each in inputs if each.role is Role.PLACED][:1]
     moves = [Move(each, device) for each in placed if each.tensor.device != device]
     moves += [
         Move(each, CPU) for each in inputs if each.role is Role.HOST_ONLY and not each.tensor.is_cpu

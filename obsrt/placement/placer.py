@@ -1,11 +1,13 @@
 """Applies the policy to one call: copies its inputs, or turns PyTorch's refusal into a clear one.
 
-The placer never refuses first. When the policy copies nothing the op runs as it is, so a mix
-that PyTorch accepts cannot be broken by a gap in the rules.
+Unless a device was requested, the placer never refuses first. When the policy copies nothing the
+op runs as it is, so a mix that PyTorch accepts cannot be broken by a gap in the rules.
 """
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any, NoReturn
 
 import torch
 
@@ -35,7 +37,7 @@ class Plan:
 
 class Placer:
     def __init__(self, ledger: Ledger, policy: str) -> None:
-        self._ledger = ledger
+        self.ledger = ledger
         self._default_policy = policy
         self._logged: set[tuple[str, Site]] = set()
 
@@ -65,10 +67,75 @@ class Placer:
         why_not = _why_not_copied(policy, mismatch)
         if not why_not and not rules.can_rerun:
             why_not = "This custom op writes to an argument, so it is not run a second time."
-        if not why_not:
-            return self._copy(rules, arguments, mismatch, policy)
+        if why_not:
+            self._refuse(mismatch, why_not, torch_said)
+        return self._copy(rules, arguments, mismatch, policy)
+
+    def check(
+        self, rules: Rules, arguments: list[object], device: torch.device, policy: str
+    ) -> Mismatch | None:
+        """For an op with a device of its own: the inputs to copy, if the policy allows that."""
+        mismatch = find_mismatch(rules, arguments, device=device)
+        if mismatch and (why_not := _why_not_copied(policy, mismatch)):
+            self._refuse(mismatch, why_not, "")
+        return mismatch
+
+    def run_on(
+        self,
+        rules: Rules,
+        arguments: list[Any],
+        device: torch.device,
+        policy: str,
+        function: Callable[[list[Any]], Any],
+    ) -> Any:
+        """Place the arguments on `device`, and call `function` with them."""
+        mismatch = self.check(rules, arguments, device, policy)
+        plan = self._copy(rules, arguments, mismatch, policy) if mismatch else Plan()
+        with thread_policy.set(policy):
+            return self.follow(plan, rules, arguments, lambda moved: function(arguments))
+
+    def follow(
+        self, plan: Plan, rules: Rules, arguments: list[Any], run: Callable[[bool], Any]
+    ) -> Any:
+        """Put a plan's copies into `arguments`, and call `run`, which is told if any moved."""
+        write_backs: list[tuple[torch.Tensor, torch.Tensor]] = []
+
+        def attempt(plan: Plan) -> Any:
+            for each, copy in plan.replacements:
+                if each.item is None:
+                    arguments[each.position] = copy
+                else:
+                    arguments[each.position][each.item] = copy
+            write_backs.extend(plan.write_backs)
+            return run(bool(plan.replacements))
+
+        try:
+            result = attempt(plan)
+        except RuntimeError as error:
+            if type(error) is not RuntimeError:
+                raise
+            plan = self.recover(rules, arguments, str(error))
+            if not plan.replacements:
+                raise
+            result = attempt(plan)
+        if not write_backs:
+            return result
+        copies.write_back(write_backs)
+        originals = {id(copy): original for original, copy in write_backs}
+        if type(result) is tuple:
+            return tuple(originals.get(id(each), each) for each in result)
+        return originals.get(id(result), result)
+
+    def report_soft_placement(self, op: str, wanted: str) -> None:
         site = sites.current_site()
-        self._ledger.count(self._ledger.errors.row(_key(mismatch, mismatch.moves[0], site)))
+        self.ledger.count(self.ledger.warnings.row(PlacementKey(op, wanted, "cpu", site)))
+        if self._first_time("soft", site):
+            where = "\n  ".join(sites.describe(site))
+            say(f"warning: {op} cannot run on {wanted}, so it runs on the CPU.\n  {where}")
+
+    def _refuse(self, mismatch: Mismatch, why_not: str, torch_said: str) -> NoReturn:
+        site = sites.current_site()
+        self.ledger.count(self.ledger.errors.row(_key(mismatch, mismatch.moves[0], site)))
         raise PlacementError(explain.refusal(mismatch, site, why_not, torch_said)) from None
 
     def _policy(self) -> str:
@@ -84,7 +151,8 @@ class Placer:
             if key not in made:
                 made[key] = copies.copy_to(each.tensor, device, site)
             plan.replacements.append((each, made[key]))
-            if each.role is Role.WRITTEN or rules.writes_undeclared(each.position, arguments):
+            written = each.role is Role.WRITTEN and rules.mutates  # and not just viewed
+            if written or rules.writes_undeclared(each.position, arguments):
                 plan.write_backs.append((each.tensor, made[key]))
         return plan
 
@@ -92,8 +160,8 @@ class Placer:
     def _report(self, mismatch: Mismatch, site: Site, policy: str) -> None:
         if policy == "warn":
             for move in mismatch.moves:
-                row = self._ledger.warnings.row(_key(mismatch, move, site))
-                self._ledger.count(row, nbytes(move.input.tensor))
+                row = self.ledger.warnings.row(_key(mismatch, move, site))
+                self.ledger.count(row, nbytes(move.input.tensor))
         # Copying a Parameter hides a layer that is not being trained, so that is always said.
         parameter = next((m for m in mismatch.moves if explain.is_parameter(m.input.tensor)), None)
         new_parameter = parameter is not None and self._first_time("parameter", site)
@@ -121,7 +189,7 @@ class Placer:
         devices += [each.tensor.device for each in inputs]
         src, dst = label(generator.device), label(devices[0] if devices else CPU)
         site = sites.current_site()
-        self._ledger.count(self._ledger.errors.row(PlacementKey(rules.op, src, dst, site)))
+        self.ledger.count(self.ledger.errors.row(PlacementKey(rules.op, src, dst, site)))
         message = explain.generator_refusal(rules.op, inputs, src, dst, site, torch_said)
         raise PlacementError(message) from None
 
@@ -130,9 +198,13 @@ def _key(mismatch: Mismatch, move: Move, site: Site) -> PlacementKey:
     return PlacementKey(mismatch.op, label(move.input.tensor.device), label(move.to), site)
 
 
+def copies_anything(policy: str) -> bool:
+    return policy in ("warn", "silent")
+
+
 def _why_not_copied(policy: str, mismatch: Mismatch) -> str | None:
     if policy == "explicit":
-        return "Policy 'explicit' copies nothing; with --policy warn the program would go on."
+        return "Policy 'explicit' copies nothing; under 'warn' the program would go on."
     if policy == "silent_for_int32" and any(
         move.input.tensor.dtype != torch.int32 for move in mismatch.moves
     ):

@@ -15,11 +15,14 @@ def policy(name: str) -> Iterator[None]:
     """Use another placement policy inside the block, on this thread only.
 
     Blocks nest. A backward pass started inside one keeps its policy on autograd's threads.
-    With no session running, the block changes nothing.
+    With no session running, the block changes only the ops of a `Context`.
     """
+    with thread_policy.set(parse_policy(name)):
+        yield
+
+
+def parse_policy(name: object) -> str:
     try:
-        parsed = DECLARATIONS["policy"].parse(str(name))
+        return str(DECLARATIONS["policy"].parse(str(name)))
     except ValueError as error:
         raise ConfigError(f"policy cannot be {name!r}: {error}") from None
-    with thread_policy.set(parsed):
-        yield

@@ -42,7 +42,7 @@ class DeviceTimer:
         self._pid = os.getpid()
         self._random = random.Random(0)
         self._names = Names(MAX_OPS)
-        self._taken = 0
+        self._gap = _FIRST_GAP
         self._captures = 0
         self._lock = threading.RLock()
         self._open: dict[int, _Sample] = {}  # by thread
@@ -85,10 +85,9 @@ class DeviceTimer:
                 start, end = spare.pop() if spare else (_event(device), _event(device))
                 key = OpKey(self._names.fold(op), label(device))
                 self._open[threading.get_ident()] = _Sample(key, device.index, start, end)
-                self._taken += 1
                 start.record(torch.accelerator.current_stream(device.index))
         # Gaps are random, so that they cannot keep time with a loop, and start short.
-        mean = min(self._every, _FIRST_GAP + self._taken)
+        mean = self._gap = min(self._every, self._gap + self._gap // 8 + 1)
         return self._random.randint(1, 2 * mean - 1) if mean else NEVER
 
     def end(self) -> None:

@@ -17,8 +17,6 @@ from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
 
 from obsrt.ledger import DurationsBy
 from obsrt.patches import Patches, never_compiled
-from obsrt.placement import copies
-from obsrt.placement.placer import Plan
 from obsrt.placement.rules import OPS_WITH_HOST_ARGUMENTS
 from obsrt.probe import keys
 from obsrt.probe.base import OpCounts, Probe
@@ -185,35 +183,14 @@ class PythonProbe(Probe):
     ) -> tuple[Any, torch.device | None]:
         rules, placer = overload.rules, self.services.placer
         arguments = overload.in_schema_order(args, kwargs)
-        write_backs: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-        def run(plan: Plan) -> Any:
-            for each, copy in plan.replacements:
-                if each.item is None:
-                    arguments[each.position] = copy
-                else:
-                    arguments[each.position][each.item] = copy
-            write_backs.extend(plan.write_backs)
+        def run(moved: bool) -> Any:
             self._running.started = perf_counter()  # the time so far went to placement
-            if plan.replacements:
+            if moved:
                 return overload.call(*overload.like(arguments, args, kwargs))
             return overload.redispatch(keyset & _BELOW_OP_KEY, args, kwargs)
 
-        plan = placer.prepare(rules, arguments)
-        try:
-            result = run(plan)
-        except RuntimeError as error:
-            if type(error) is not RuntimeError:
-                raise
-            plan = placer.recover(rules, arguments, str(error))
-            if not plan.replacements:
-                raise
-            result = run(plan)
-        if write_backs:
-            copies.write_back(write_backs)
-            if isinstance(result, tuple):
-                originals = {id(copy): original for original, copy in write_backs}
-                result = tuple(originals.get(id(each), each) for each in result)
+        result = placer.follow(placer.prepare(rules, arguments), rules, arguments, run)
         return result, survey(arguments)[0]
 
     def _worth_a_look(self, keyset: Any, *tensors: Any) -> bool:

@@ -43,6 +43,8 @@ def register() -> None:
     for key in ("PrivateUse1", "AutogradPrivateUse1"):  # autograd differentiates their parts
         aten.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         aten.impl("_thnn_fused_gru_cell", _gru_cell, key)
+    # The CPU's has no bytes behind it, and its mark would not survive relabelling.
+    aten.impl("_efficientzerotensor", torch.zeros, "PrivateUse1")
     aten.impl("record_stream", lambda tensor, stream: None, "PrivateUse1")
     # Keeps nn.TransformerEncoder from packing its input into a nested tensor.
     aten.impl("_nested_tensor_from_mask_left_aligned", lambda tensor, mask: False, "PrivateUse1")

@@ -1,0 +1,1 @@
+"""The explicit runtime: contexts, ops, handles, executors, custom devices and tapes."""

@@ -1,0 +1,269 @@
+"""A context: a set of options and devices under which ops are placed and run."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.dlpack import from_dlpack
+
+from obsrt.devices.device_name import LOCAL, DeviceName
+from obsrt.eager import options, state
+from obsrt.eager.calls import Call
+from obsrt.eager.custom import CustomDevice, CustomDevices, CustomHandle, CustomTensor, ScopeMode
+from obsrt.eager.devices import Device, Devices
+from obsrt.eager.executor import Executor
+from obsrt.eager.handle import Composite, Handle, PackedHandle, PendingHandle
+from obsrt.eager.op import Op, Shortcut
+from obsrt.errors import ConfigError, DeviceError, ExecutionError, OpError
+from obsrt.messages import say
+from obsrt.placement.policies import parse_policy, thread_policy
+from obsrt.settings import DECLARATIONS
+from obsrt.thread_state import ThreadValue
+
+MAX_THREADS = 4096
+
+
+class Context:
+    """docs/eager.md describes the options. Its ops are counted while a session runs."""
+
+    def __init__(
+        self,
+        policy: str = "silent",
+        async_execution: bool = False,
+        *,
+        soft_placement: bool = False,
+        log_placement: bool = False,
+        intra_op_threads: int | None = None,
+        inter_op_threads: int | None = None,
+        onednn: bool | None = None,
+        memory_limit: int | str | None = None,
+        memory_growth: bool = True,
+    ) -> None:
+        for name, count in (("intra", intra_op_threads), ("inter", inter_op_threads)):
+            if count is not None and not (type(count) is int and 0 < count <= MAX_THREADS):
+                raise ConfigError(
+                    f"{name}_op_threads cannot be {count!r}: expected 1 to {MAX_THREADS}."
+                )
+        if not memory_growth and memory_limit is None:
+            raise ConfigError("memory_growth=False reserves memory_limit, so it needs one.")
+        self._policy = parse_policy(policy)
+        self._thread_policy = ThreadValue[str]()
+        self.soft_placement = soft_placement
+        self._log_placement, self._intra_op_threads, self._onednn = (
+            log_placement,
+            intra_op_threads,
+            onednn,
+        )
+        self._turns = threading.Semaphore(inter_op_threads) if inter_op_threads else None
+        self._executor = Executor() if async_execution else None
+        self.physical = Devices(_bytes(memory_limit), memory_growth)
+        self.custom = CustomDevices(self)
+        self.is_plain = (
+            not (async_execution or log_placement or intra_op_threads or memory_limit)
+            and onednn is None
+        )
+        self.shortcuts: dict[tuple[object, ...], Shortcut] = {}
+        self.writes: set[Future[Any]] = set()  # queued ops that write to their inputs
+        self._composites: dict[tuple[str, ...], Composite] = {}
+
+    def __enter__(self) -> Context:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Wait for the queued ops, delete the custom devices, and free reserved memory."""
+        try:
+            self.async_wait()
+        finally:
+            self.custom.delete_all()
+            for device in self.physical.all:
+                device.release()
+
+    def devices(self) -> list[Device]:
+        return list(self.physical.all)
+
+    @property
+    def policy(self) -> str:
+        """The policy in force on this thread."""
+        return self._thread_policy.get() or thread_policy.get() or self._policy
+
+    def thread_policy(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """Use another policy inside the block, on this thread and for this context only."""
+        return self._thread_policy.set(parse_policy(name))
+
+    def op(self, name: str, device: object = None) -> Op:
+        return Op(self, name, device)
+
+    def execute(
+        self, name: str, /, *inputs: Any, device: object = None, **attrs: Any
+    ) -> tuple[Handle, ...]:
+        op = Op(self, name, device)
+        for each in inputs:
+            op.add_input(each)
+        for key, value in attrs.items():
+            op.set_attr(key, value)
+        return op.execute()
+
+    @property
+    def scope(self) -> DeviceName:
+        """What this thread's `device` blocks ask for."""
+        names = (name for context, name in reversed(state.thread.scopes) if context is self)
+        return next(names, DeviceName())
+
+    @contextlib.contextmanager
+    def device(self, name: object) -> Iterator[None]:
+        """Send this thread's ops there. A custom device also gets its ordinary torch calls."""
+        outer = DeviceName() if self.custom.get(self.scope) else self.scope
+        merged = outer.merge(getattr(name, "name", name))
+        mode = ScopeMode() if self.custom.get(merged) else contextlib.nullcontext()
+        with state.opened(state.thread.scopes, (self, merged)), mode:
+            yield
+
+    def register_custom_device(self, name: object, device: CustomDevice) -> None:
+        self.custom.register(DeviceName.parse(name), device)
+
+    @property
+    def executor(self) -> Executor | None:
+        """This thread's executor, or None if its ops run at once."""
+        chosen = (each for context, each in reversed(state.thread.executors) if context is self)
+        return next(chosen, self._executor)
+
+    def using(self, executor: Executor | None) -> contextlib.AbstractContextManager[None]:
+        """Give this thread's ops to another executor inside the block. None runs them at once."""
+        return state.opened(state.thread.executors, (self, executor))
+
+    def async_wait(self) -> None:
+        """Wait for this thread's executor. An error is raised once, and cleared."""
+        if executor := self.executor:
+            try:
+                executor.wait()
+            except ExecutionError:
+                executor.clear_error()
+                raise
+
+    @state.unscoped
+    def handle(self, value: Any) -> Handle:
+        """A handle on the same memory, for a tensor, a NumPy array or any DLPack object."""
+        if isinstance(value, CustomTensor):
+            return value.handle
+        if isinstance(value, Handle):
+            return value
+        if isinstance(value, np.ndarray | np.generic):
+            value = torch.from_numpy(np.asarray(value))
+        elif not isinstance(value, torch.Tensor):
+            if not hasattr(value, "__dlpack__"):
+                raise OpError(f"expected a tensor, a handle or an array, but got {value!r:.100}.")
+            value = from_dlpack(value)
+        return Handle(self, self.physical.of(value.device), value)
+
+    @state.unscoped
+    def from_buffer(self, buffer: Any, shape: Sequence[int], dtype: torch.dtype) -> Handle:
+        """A handle on the buffer's own memory, or on a copy if it is read-only."""
+        view = memoryview(buffer)
+        needed = math.prod(shape) * dtype.itemsize
+        if min(shape, default=0) < 0 or view.nbytes != needed:
+            raise OpError(
+                f"a buffer of {view.nbytes} bytes does not fit {dtype} of shape {list(shape)}."
+            )
+        if not view.c_contiguous:
+            raise OpError("the buffer has gaps or is out of order. Pass a contiguous one.")
+        if not needed:
+            return self.handle(torch.empty(tuple(shape), dtype=dtype, device="cpu"))
+        memory = bytearray(view) if view.readonly else view
+        return self.handle(torch.frombuffer(memory, dtype=dtype).view(tuple(shape)))
+
+    def pack(self, values: Iterable[Any]) -> PackedHandle:
+        """One handle for several tensors, on a composite of their devices."""
+        parts = [self.handle(each) for each in values]
+        if not parts:
+            raise OpError("there is nothing to pack.")
+        name = replace(LOCAL, type="COMPOSITE", index=len(self._composites))
+        devices = tuple(part.device for part in parts)
+        return PackedHandle(self, self._composites.setdefault(devices, Composite(str(name))), parts)
+
+    @state.unscoped
+    def copy(self, value: Any, device: object) -> Handle:
+        handle, request = self.handle(value), DeviceName.parse(getattr(device, "name", device))
+        custom = self.custom.get(request)
+        if isinstance(handle, CustomHandle):
+            return (
+                handle if handle.place is custom else handle.place.copy_from(handle, str(request))
+            )
+        if custom:
+            return custom.copy_to(handle)
+        if isinstance(handle, PackedHandle):
+            raise DeviceError(f"a handle on {handle.device} cannot be copied. Copy its parts.")
+        target = self.physical.choose(request, {handle.backing: ()})
+
+        def work() -> list[Any]:
+            with target.room():
+                copied = [handle.held().to(target.torch_device)]
+                target.charge("a copy", copied, [handle.held()])
+            return copied
+
+        return self.schedule("aten::to", work, target, 1, False)[0]
+
+    def dispatch(self, call: Call, request: DeviceName) -> list[Any]:
+        """Send a call to the custom device that should have it, or else to a physical one."""
+        if custom := self.custom.claim(call, request):
+            call.placed_on = custom.name
+            return list(custom.execute(call))
+        call.inputs = [self._off_custom(each, request) for each in call.inputs]
+        return call.run_physically(request)
+
+    def _off_custom(self, handle: Handle, request: DeviceName) -> Handle:
+        return self.copy(handle, request) if isinstance(handle, CustomHandle) else handle
+
+    def schedule(
+        self,
+        op: str,
+        work: Callable[[], list[Any]],
+        device: Device,
+        count: int | None,
+        writes: bool,
+    ) -> list[Handle]:
+        """Run `work` now, or queue it. Without a `count` of tensors on `device`, wait for it."""
+        executor = self.executor
+        if executor is None or state.thread.unqueued:
+            if self.writes and not state.thread.unqueued:
+                wait(list(self.writes))
+            return [Handle(self, device, each) for each in work()]
+        future = executor.submit(op, work)
+        if writes:
+            self.writes.add(future)
+            future.add_done_callback(self.writes.discard)
+        if count is None:
+            return [Handle(self, device, each) for each in future.result()]
+        return [PendingHandle(self, device, future, index) for index in range(count)]
+
+    @contextlib.contextmanager
+    def running(self, op: str, device: Device) -> Iterator[None]:
+        """Around one kernel, once its inputs are ready."""
+        if self._log_placement:
+            say(f"{op} runs on {device.name}")
+        queued = [type(each) for each in state.thread.unqueued] == [Executor]
+        with (
+            (self._turns if queued else None) or contextlib.nullcontext(),
+            state.unqueued(op),
+            options.intra_op_threads(self._intra_op_threads),
+            options.onednn(self._onednn),
+            device.room(),
+        ):
+            yield
+
+
+def _bytes(limit: int | str | None) -> int | None:
+    try:
+        return None if limit is None else int(DECLARATIONS["simulate_memory"].parse(str(limit)))
+    except ValueError as error:
+        raise ConfigError(f"memory_limit cannot be {limit!r}: {error}") from None

@@ -1,0 +1,74 @@
+"""What each thread has open: device scopes, executors, tapes and accumulators."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from obsrt.ledger import Ledger
+from obsrt.placement.placer import Placer
+from obsrt.session import current_session
+from obsrt.settings import Settings
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.scopes: list[tuple[Any, Any]] = []  # (context, device name)
+        self.executors: list[tuple[Any, Any]] = []  # (context, executor or None)
+        self.tapes: list[Any] = []
+        self.unqueued: list[Any] = []  # while there is any, this thread's ops are not queued
+
+
+thread = _Thread()
+
+detours: list[None] = []
+"""An entry for everything open on any thread. While it is empty, ops may take their quick path."""
+
+
+@contextlib.contextmanager
+def opened(stack: list[Any], item: Any) -> Iterator[None]:
+    stack.append(item)
+    detours.append(None)
+    try:
+        yield
+    finally:
+        detours.pop()
+        stack.pop()
+
+
+def unscoped(function: Callable[P, R]) -> Callable[P, R]:
+    """Keeps the runtime's own torch calls from being sent to the custom device in scope."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not detours:
+            return function(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            return function(*args, **kwargs)
+
+    return call
+
+
+_unwatched = Placer(Ledger(Settings.buckets, Settings.step_buckets), "explicit")
+
+
+def placer() -> Placer:
+    """The session's placer. With no session, one that counts for nobody."""
+    session = current_session()
+    return (session and session.placer) or _unwatched
+
+
+@contextlib.contextmanager
+def unqueued(reason: object) -> Iterator[None]:
+    """Makes this thread's ops run at once, as those that an op on an executor calls must."""
+    thread.unqueued.append(reason)
+    try:
+        yield
+    finally:
+        thread.unqueued.pop()
