@@ -150,11 +150,21 @@ def test_lists_optional_inputs_and_several_results(ctx):
     )
 
 
+def test_one_number_stands_for_a_list_of_known_length(ctx):
+    for _ in range(2):
+        (out,) = ctx.execute("conv2d", torch.ones(1, 1, 4, 4), torch.ones(1, 1, 2, 2), stride=2)
+        assert out.shape == (1, 1, 2, 2)
+
+
 def test_a_write_reaches_its_tensor_wherever_the_op_runs(ctx):
     x = ctx.handle(torch.ones(2))
     (out,) = ctx.execute("aten::mul_", x, 3, device="cuda:0")
     assert x.numpy().tolist() == [3, 3]
     assert out.tensor() is x.tensor() and (out.device, out.backing_device) == (GPU, CPU)
+
+
+def test_numbers_alone_are_placed_too(ctx):
+    assert ctx.execute("aten::add", 1, 2, device="cuda:0")[0].tensor().is_cuda
 
 
 def test_a_number_is_backed_by_the_cpu(ctx):
@@ -289,3 +299,14 @@ def test_placement_can_be_logged(context, capsys):
     with context(log_placement=True) as ctx, ctx.device("/device:GPU"), ctx.device("cuda:0"):
         ctx.execute("aten::neg", torch.ones(1))
     assert capsys.readouterr().err == f"obsrt: aten::neg runs on {GPU}\n"
+
+
+def test_a_custom_op_can_be_defined_again(ctx):
+    for factor in (2, 3):
+
+        @torch.library.custom_op("eager_tests::scale", mutates_args=())
+        def scale(x: torch.Tensor, factor: int = factor) -> torch.Tensor:
+            return x * factor
+
+        (out,) = ctx.execute("eager_tests::scale", torch.ones(1), device=ctx.devices()[1])
+        assert (out.device, out.numpy()) == (GPU, factor)

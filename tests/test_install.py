@@ -51,4 +51,9 @@ def test_the_installed_demo_is_scraped_by_prometheus(tmp_path, source):
 
     succeed(venv / "bin" / "obsrt", "dashboards", "export", "out", cwd=tmp_path)
     succeed("promtool", "check", "config", tmp_path / "out" / "prometheus.yml")
-    assert len(list(tmp_path.glob("out/dashboards/*.json"))) == 4
+    for name in ("dashboards", "deploy"):
+        written, own = (
+            {path.relative_to(root) for path in root.glob(f"{name}/**/*") if path.name != ".env"}
+            for root in (tmp_path / "out", ROOT)
+        )
+        assert written == own

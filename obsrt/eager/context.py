@@ -124,7 +124,7 @@ class Context:
     def device(self, name: object) -> Iterator[None]:
         """Send this thread's ops there. A custom device also gets its ordinary torch calls."""
         outer = DeviceName() if self.custom.get(self.scope) else self.scope
-        merged = outer.merge(getattr(name, "name", name))
+        merged = outer.merge(name)
         mode = ScopeMode() if self.custom.get(merged) else contextlib.nullcontext()
         with state.opened(state.thread.scopes, (self, merged)), mode:
             yield
@@ -193,7 +193,7 @@ class Context:
 
     @state.unscoped
     def copy(self, value: Any, device: object) -> Handle:
-        handle, request = self.handle(value), DeviceName.parse(getattr(device, "name", device))
+        handle, request = self.handle(value), DeviceName.parse(device)
         custom = self.custom.get(request)
         if isinstance(handle, CustomHandle):
             return (
@@ -234,9 +234,8 @@ class Context:
     ) -> list[Handle]:
         """Run `work` now, or queue it. Without a `count` of tensors on `device`, wait for it."""
         executor = self.executor
-        if executor is None or state.thread.unqueued:
-            if self.writes and not state.thread.unqueued:
-                wait(list(self.writes))
+        if executor is None or state.thread.is_executor or state.thread.unqueued:
+            self.wait_for_writes()
             return [Handle(self, device, each) for each in work()]
         future = executor.submit(op, work)
         if writes:
@@ -246,12 +245,16 @@ class Context:
             return [Handle(self, device, each) for each in future.result()]
         return [PendingHandle(self, device, future, index) for index in range(count)]
 
+    def wait_for_writes(self) -> None:
+        if self.writes and not state.thread.is_executor:
+            wait(list(self.writes))
+
     @contextlib.contextmanager
     def running(self, op: str, device: Device) -> Iterator[None]:
         """Around one kernel, once its inputs are ready."""
         if self._log_placement:
             say(f"{op} runs on {device.name}")
-        queued = [type(each) for each in state.thread.unqueued] == [Executor]
+        queued = state.thread.is_executor and not state.thread.unqueued  # and not inside an op
         with (
             (self._turns if queued else None) or contextlib.nullcontext(),
             state.unqueued(op),

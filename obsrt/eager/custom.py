@@ -33,6 +33,9 @@ class CustomDevice(ABC):
     name: str  # both are set when it is registered
     context: Context
 
+    def __str__(self) -> str:
+        return getattr(self, "name", "an unregistered custom device")
+
     @abstractmethod
     def copy_to(self, handle: Handle) -> Handle:
         """Bring a tensor onto this device."""

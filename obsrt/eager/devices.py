@@ -31,6 +31,9 @@ class Device:
         self._lock = threading.RLock()
         self._top_up()
 
+    def __str__(self) -> str:
+        return self.name
+
     def __repr__(self) -> str:
         return f"<Device {self.name} ({self.torch_device})>"
 

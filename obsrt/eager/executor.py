@@ -24,7 +24,9 @@ class Executor:
         if type(capacity) is not int or capacity < 1:
             raise ConfigError(f"an executor's capacity cannot be {capacity!r}: expected 1 or more.")
         self._capacity = capacity
-        self._pool = ThreadPoolExecutor(1, "obsrt-executor")
+        self._pool = ThreadPoolExecutor(
+            1, "obsrt-executor", setattr, (state.thread, "is_executor", True)
+        )
         self._changed = threading.Condition()
         self._queued = self._finished = 0
         self._error: ExecutionError | None = None
@@ -57,7 +59,7 @@ class Executor:
         def run() -> Any:
             ledger.queue_waits.observe(time.perf_counter() - asked)
             try:
-                with sites.attributed_to(site), modes(), state.unqueued(self):
+                with sites.attributed_to(site), modes():
                     return work()
             except ExecutionError as poison:  # from an input
                 self._error = self._error or poison

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -81,7 +81,7 @@ class Handle:
     def tensor(self) -> torch.Tensor:
         """The tensor itself, not a copy, once its op and all queued writes have run."""
         if self.context.writes:
-            wait(list(self.context.writes))
+            self.context.wait_for_writes()
         return self.held()
 
     @unscoped

@@ -23,7 +23,7 @@ class LoggingDevice(CustomDevice):
     version = 1
 
     def __init__(self, underlying: object, *, strict: bool = True) -> None:
-        self.underlying = str(getattr(underlying, "name", underlying))
+        self.underlying = str(underlying)
         self.strict = strict
         self.arrived = self.executed = 0
         self.events: deque[Event] = deque(maxlen=MAX_EVENTS)

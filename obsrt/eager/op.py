@@ -140,6 +140,8 @@ class Op:
     def _execute(self) -> tuple[Handle, ...]:
         context = self._context
         inputs = [self._adopt(each) for each in self._inputs]
+        if inputs and all(isinstance(each, int | float | complex) for each in inputs):
+            inputs[0] = context.handle(torch.tensor(inputs[0]))  # something that can be placed
         overload = schema.resolve(self._name, inputs, self._attrs)
         call = OpCall(context, overload, inputs, self._attrs)
         results = tuple(context.dispatch(call, context.scope.merge(self._device)))

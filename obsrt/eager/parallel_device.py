@@ -19,7 +19,7 @@ class ParallelDevice(CustomDevice):
     version = 1
 
     def __init__(self, components: Iterable[object]) -> None:
-        self.components = [DeviceName.parse(getattr(each, "name", each)) for each in components]
+        self.components = [DeviceName.parse(each) for each in components]
         if not self.components:
             raise DeviceError("a parallel device needs at least one component.")
 

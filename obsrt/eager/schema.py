@@ -67,9 +67,11 @@ class Overload:
         """Whether `function(*inputs, **attrs)` is the whole call, and gives one tensor."""
         leading, rest = self.schema.arguments[:inputs], self.schema.arguments[inputs:]
         return (
-            0 < inputs <= self._positional
+            self.qualified.startswith("aten::")
+            and 0 < inputs <= self._positional
             and not any(each.name in self.attrs for each in leading)
             and all(each.has_default_value() or each.name in attrs for each in rest)
+            and not self._repeated(attrs)
             and "device" not in self.attrs
             and Role.HOST_ONLY not in self.rules.roles
             and self.tensors_returned == 1
@@ -94,7 +96,12 @@ class Overload:
     def arguments(self, inputs: Sequence[object], attrs: Mapping[str, object]) -> list[Any]:
         """In the schema's order, with defaults."""
         given = {**dict(zip((each.name for each in self.inputs), inputs, strict=False)), **attrs}
+        given.update({name: [attrs[name]] * self.attrs[name].N for name in self._repeated(attrs)})
         return [given.get(each.name, each.default_value) for each in self.schema.arguments]
+
+    def _repeated(self, attrs: Mapping[str, object]) -> list[str]:
+        """Those that give one number for a list of known length, as in `stride=2`."""
+        return [k for k, v in attrs.items() if self.attrs[k].N and isinstance(v, int | float)]
 
     def call(self, arguments: list[Any]) -> Any:
         split = self._positional
@@ -111,9 +118,13 @@ class Overload:
         )
 
 
-@functools.lru_cache(maxsize=4096)
 def overloads(name: str) -> tuple[Overload, ...]:
     """Of `aten::add`, `aten::add.Tensor` or just `add`."""
+    # A custom op can be defined again, as in a notebook, so nothing about it is kept.
+    return _find(name) if "::" in name and not name.startswith("aten::") else _find_aten(name)
+
+
+def _find(name: str) -> tuple[Overload, ...]:
     op, _, wanted = (name if "::" in name else f"aten::{name}").partition(".")
     schemas = torch._C._jit_get_schemas_for_operator(op) if op.count("::") == 1 else []
     namespace, _, short = op.partition("::")
@@ -127,6 +138,9 @@ def overloads(name: str) -> tuple[Overload, ...]:
         meant = nearest(name, torch._C._dispatch_get_all_op_names(), cutoff=0.8)
         raise OpError(f"there is no op {name!r}." + (f" Did you mean {meant}?" if meant else ""))
     return tuple(sorted(map(Overload, found), key=lambda each: each.rules.mutates))
+
+
+_find_aten = functools.lru_cache(maxsize=4096)(_find)
 
 
 def check_attr(name: str, attr: str, value: object) -> None:

@@ -21,6 +21,7 @@ class _Thread(threading.local):
     def __init__(self) -> None:
         self.scopes: list[tuple[Any, Any]] = []  # (context, device name)
         self.executors: list[tuple[Any, Any]] = []  # (context, executor or None)
+        self.is_executor = False
         self.tapes: list[Any] = []
         self.unqueued: list[Any] = []  # while there is any, this thread's ops are not queued
 
@@ -66,7 +67,7 @@ def placer() -> Placer:
 
 @contextlib.contextmanager
 def unqueued(reason: object) -> Iterator[None]:
-    """Makes this thread's ops run at once, as those that an op on an executor calls must."""
+    """Makes this thread's ops run at once, inside another op or a forward accumulator."""
     thread.unqueued.append(reason)
     try:
         yield
