@@ -137,7 +137,7 @@ class Settings:
         None, _path, "FILE.json", "Write the findings and totals here on exit, as JSON."
     )
     device_time_every: int = _setting(
-        1000,
+        5000,
         lambda text: 0 if text.lower() in _OFF else _whole_number(text, 10**8),
         "N",
         "Time about one op in N on its accelerator; off or 0 times none.",

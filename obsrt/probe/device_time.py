@@ -87,7 +87,7 @@ class DeviceTimer:
                 self._open[threading.get_ident()] = _Sample(key, device.index, start, end)
                 start.record(torch.accelerator.current_stream(device.index))
         # Gaps are random, so that they cannot keep time with a loop, and start short.
-        mean = self._gap = min(self._every, self._gap + self._gap // 8 + 1)
+        mean = self._gap = min(self._every, self._gap + self._gap // 4 + 1)
         return self._random.randint(1, 2 * mean - 1) if mean else NEVER
 
     def end(self) -> None:
