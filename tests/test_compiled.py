@@ -28,10 +28,12 @@ PROGRAM = """
         optimizer.step()
         return loss.detach()
 
-    losses = [train(batch).item() for batch in loader]
+    # The thread comes first: PyTorch can abort if one that ran backward ends as Python does.
+    losses = []
     thread = threading.Thread(target=lambda: losses.append(train(torch.ones(4, 8)).item()))
     thread.start()
     thread.join()
+    losses += [train(batch).item() for batch in loader]
     print(json.dumps([losses, counters["stats"], sum(counters["graph_break"].values())]))
 """
 

@@ -1,3 +1,4 @@
+import sys
 import warnings
 
 import pytest
@@ -111,6 +112,7 @@ def test_a_loader_inside_a_loader_is_not_counted_again(watch):
     assert [row.calls for row in session.snapshot().data_waits.values()] == [3]
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="Python 3.10 keeps the frame")
 def test_a_loaders_error_has_no_frame_of_obsrts(watch):
     with watch(), pytest.raises(ZeroDivisionError) as error:
         next(iter(DataLoader([0], collate_fn=lambda _: 1 / 0)))

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._guards import TracingContext
 
 from obsrt.devices.names import label
 from obsrt.patches import set_attribute
@@ -72,7 +73,7 @@ def _install_on_devices() -> None:
         if not text.startswith("sim"):
             return text
         # The compiler takes only plain strings for constants.
-        return text.replace("sim", "cuda") if torch.compiler.is_compiling() else _Name(text)
+        return text.replace("sim", "cuda") if TracingContext.try_get() else _Name(text)
 
     def pickled(device: torch.device) -> Any:
         """As CUDA's, so that the file loads where obsrt is not."""
