@@ -8,7 +8,6 @@ from obsrt.metrics import catalogue as m
 
 _BY = "src, dst"
 _BYTES = q.rate(m.COPY_BYTES, by=_BY)
-_ALL = "all ops and devices"
 
 BOARD = Board(
     "copies",
@@ -30,7 +29,7 @@ BOARD = Board(
             "ops",
             {
                 "{{cause}}": q.or_zero(q.rate(m.COPIES, by="cause"), "cause"),
-                _ALL: q.while_alive(q.rate(m.ALL_COPIES)),
+                **shared.unfiltered(m.ALL_COPIES),
             },
             "The program asked for explicit copies. Implicit ones hide inside other ops, such as "
             "indexing by a CPU mask, and placement ones cover a mistake: remove both kinds.",
@@ -41,7 +40,7 @@ BOARD = Board(
             "Bps",
             {
                 "{{cause}}": q.or_zero(q.rate(m.COPY_BYTES, by="cause"), "cause"),
-                _ALL: q.while_alive(q.rate(m.ALL_COPY_BYTES)),
+                **shared.unfiltered(m.ALL_COPY_BYTES),
             },
             "Bytes copied each second. Many bytes by placement usually mean weights that were "
             "left on the CPU: move their module.",
@@ -69,7 +68,7 @@ BOARD = Board(
             "ops",
             {
                 "{{op}}": q.or_zero(q.top(q.rate(m.SYNCS, by="op")), "op"),
-                _ALL: q.while_alive(q.rate(m.ALL_SYNCS)),
+                **shared.unfiltered(m.ALL_SYNCS),
             },
             "Waits each second. More than the step rate is bad. item and is_nonzero come from "
             "reading a value, index from a mask, and to from a blocking copy: see their lines.",
@@ -78,10 +77,7 @@ BOARD = Board(
             Box(10, 8, 30, 8, 8),
             "Time spent waiting",
             "percentunit",
-            {
-                "selected": q.or_zero(q.rate(m.SYNC_WAIT)),
-                _ALL: q.while_alive(q.rate(m.ALL_SYNC_WAIT)),
-            },
+            shared.selected_and_all(m.SYNC_WAIT, m.ALL_SYNC_WAIT),
             "Wall time in syncs, summed over threads and programs. A long wait in few syncs is a "
             "busy GPU, which is good. Many short waits starve it: remove those.",
         ),

@@ -78,10 +78,7 @@ BOARD = Board(
             Box(6, 0, 26, 12, 8),
             "Failed ops",
             "ops",
-            {
-                "selected": q.or_zero(q.rate(m.OP_ERRORS)),
-                "all ops and devices": q.while_alive(q.rate(m.ALL_OP_ERRORS)),
-            },
+            shared.selected_and_all(m.OP_ERRORS, m.ALL_OP_ERRORS),
             "Ops that raised, each second. A steady rate means that the program catches and "
             "retries, often after running out of memory: find the op in the table.",
         ),

@@ -26,10 +26,7 @@ BOARD = Board(
             Box(4, 8, 14, 8, 8),
             "Placement errors",
             "ops",
-            {
-                "selected": q.or_zero(q.rate(m.PLACEMENT_ERRORS)),
-                "all ops and devices": q.while_alive(q.rate(m.ALL_PLACEMENT_ERRORS)),
-            },
+            shared.selected_and_all(m.PLACEMENT_ERRORS, m.ALL_PLACEMENT_ERRORS),
             "Ops refused each second. In a server, each is probably a failed request: fix the "
             "lines in the table. An error that ends a program may come after its last scrape.",
         ),

@@ -13,6 +13,15 @@ def quantiles(metric: Metric) -> dict[str, str]:
     return {name: q.while_alive(q.quantile(share, metric)) for name, share in shares.items()}
 
 
+def unfiltered(total: Metric) -> dict[str, str]:
+    """The line of a total that starts at zero, which shows an event that comes only once."""
+    return {"all ops and devices": q.while_alive(q.rate(total))}
+
+
+def selected_and_all(metric: Metric, total: Metric) -> dict[str, str]:
+    return {"selected": q.or_zero(q.rate(metric)), **unfiltered(total)}
+
+
 def op_latency(box: Box) -> Panel:
     return graph(
         box,
@@ -52,10 +61,7 @@ def placement_warnings(box: Box) -> Panel:
         box,
         "Placement warnings",
         "ops",
-        {
-            "selected": q.or_zero(q.rate(m.PLACEMENT_WARNINGS)),
-            "all ops and devices": q.while_alive(q.rate(m.ALL_PLACEMENT_WARNINGS)),
-        },
+        selected_and_all(m.PLACEMENT_WARNINGS, m.ALL_PLACEMENT_WARNINGS),
         "Inputs that the warn policy copied each second; only the second line shows a warning "
         "that comes once. Anything above zero is a bug: fix the lines in the table.",
     )

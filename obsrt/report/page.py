@@ -48,15 +48,14 @@ def page(report: Report) -> str:
 
 
 def _finding(finding: Report, most: float) -> str:
-    places = [("At", finding), *([("From", finding["caller"])] if finding["caller"] else [])]
     parts = [
         _tag("h3", f"{finding['title']}: {finding['detail']}"),
         f'<p><meter value="{finding["seconds"] / (most or 1):.3f}"></meter>',
         _tag("span", summary.cost(finding)) + "</p>",
         *(
-            _tag("small", f"{word} {at['site']}, in {at['function']} ({at['file']})")
+            _tag("small", f"{word.capitalize()} {at['site']}, in {at['function']} ({at['file']})")
             + (_tag("pre", at["source"]) if at["source"] else "")
-            for word, at in places
+            for word, at in summary.places(finding)
         ),
         _tag("p", finding["advice"]),
     ]

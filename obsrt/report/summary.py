@@ -52,6 +52,11 @@ def cost(finding: Report) -> str:
     return duration(finding["seconds"]) + (waiting if finding["wait_seconds"] else "")
 
 
+def places(finding: Report) -> list[tuple[str, Report]]:
+    """Its line, and the user's own if that one is in a library, each with the word before it."""
+    return [("at", finding), *([("from", finding["caller"])] if finding["caller"] else [])]
+
+
 def notes(report: Report) -> list[str]:
     found = []
     if any(finding["wait_seconds"] for finding in report["findings"]):
@@ -93,12 +98,11 @@ def tables(report: Report) -> list[Table]:
 
 def _finding(rank: int, finding: Report) -> list[str]:
     indent = " " * 6
-    places = [("at", finding), *([("from", finding["caller"])] if finding["caller"] else [])]
     return [
         printable(f"  {rank:>2}. {finding['title']}: {finding['detail']} ({cost(finding)})"),
         *(
             printable(f"{indent}{word} {at['site']}  {at['source']}").rstrip()
-            for word, at in places
+            for word, at in places(finding)
         ),
         *_wrapped(finding["advice"], indent),
     ]
