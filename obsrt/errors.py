@@ -47,3 +47,15 @@ class ExecutionError(ObsrtError):
     """An op failed on an executor. Its `__cause__` is the op's own error."""
 
     __module__ = "obsrt"
+
+
+class GraphError(ObsrtError, ValueError):
+    """A graph or a function cannot be built, captured, placed or run."""
+
+    __module__ = "obsrt"
+
+
+class CheckpointError(ObsrtError, ValueError):
+    """A checkpoint is missing, cut or corrupt, or lacks the tensor that was asked for."""
+
+    __module__ = "obsrt"

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from obsrt.errors import ConfigError
+from obsrt.text import scheme_of
 
 
 def check_writable(setting: str, path: str) -> None:
@@ -17,11 +18,21 @@ def check_writable(setting: str, path: str) -> None:
         raise ConfigError(f"{setting} cannot be {path}: it is not writable.")
 
 
+def reason(error: OSError) -> str:
+    """Not every filesystem fills in `strerror`."""
+    return error.strerror or f"{type(error).__name__}: {error}"
+
+
 def write_atomically(path: str, content: bytes) -> None:
+    """A URI is written in one piece, and is as atomic as its filesystem makes that."""
+    if scheme_of(path):
+        from obsrt.io import filesystems
+
+        return filesystems.write(path, content)
     if _is_special(path):  # such as /dev/stdout, which must not be replaced
         with open(path, "ab") as file:
             file.write(content)
-        return
+        return None
     target = Path(path).resolve()
     partial = target.with_name(f".{target.name}.{os.getpid()}.tmp")
     try:

@@ -11,13 +11,17 @@ from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 from obsrt.snapshot import (
+    MAX_FUNCTIONS,
     MAX_SITE_ROWS,
     OTHER,
     OTHER_SITE,
     CopyKey,
+    FileKey,
+    FunctionKey,
     Histogram,
     HostOpKey,
     OpKey,
+    PassKey,
     PlacementKey,
     Route,
     SignKey,
@@ -69,15 +73,16 @@ class DurationsBy(Generic[Key]):
 
 
 class Tallies(Generic[Key]):
-    """Tallies by key. Once there are `MAX_SITE_ROWS`, new keys are folded, and still counted."""
+    """Tallies by key. Once there are `capacity`, new keys are folded, and still counted."""
 
-    def __init__(self, fold: Callable[[Key], Key]) -> None:
+    def __init__(self, fold: Callable[[Key], Key], capacity: int = MAX_SITE_ROWS) -> None:
         self._fold = fold
+        self._capacity = capacity
         self._rows: dict[Key, Tally] = {}
 
     def row(self, key: Key) -> Tally:
         with _lock:
-            if key not in self._rows and len(self._rows) >= MAX_SITE_ROWS:
+            if key not in self._rows and len(self._rows) >= self._capacity:
                 key = self._fold(key)
             return self._rows.get(key) or self._rows.setdefault(key, Tally())
 
@@ -94,7 +99,13 @@ def _without_site(key: Any) -> Any:
     return key._replace(site=OTHER_SITE)
 
 
+def _as_other(key: Any) -> Any:
+    return key._replace(**{key._fields[0]: OTHER})
+
+
 class Ledger:
+    """Each table has the name of the snapshot's field that it fills."""
+
     def __init__(self, buckets: tuple[float, ...], step_buckets: tuple[float, ...]) -> None:
         self.copies = Tallies[CopyKey](_without_site)
         self.copy_durations = DurationsBy[Route](buckets)
@@ -104,6 +115,12 @@ class Ledger:
         self.signs = Tallies[SignKey](_without_site)
         self.slow_host_ops = Tallies[HostOpKey](_without_op_and_site)
         self.data_waits = Tallies[Site](lambda site: OTHER_SITE)
+        self.cache_hits = Tallies[FunctionKey](_as_other, MAX_FUNCTIONS - 1)
+        self.traces = Tallies[FunctionKey](_as_other, MAX_FUNCTIONS - 1)
+        self.jit_compiles = Tallies[FunctionKey](_as_other, MAX_FUNCTIONS - 1)
+        self.passes = Tallies[PassKey](_as_other)
+        self.file_bytes = Tallies[FileKey](_as_other)
+        self.file_durations = DurationsBy[FileKey](buckets)
         self.regions = DurationsBy[OpKey](buckets)
         self.device_durations = DurationsBy[OpKey](buckets)
         self.steps = Durations(step_buckets)
@@ -111,6 +128,10 @@ class Ledger:
         self.queue_depth = 0
         self.steps_ended = 0
         self.round = 0
+
+    def tables(self) -> dict[str, Any]:
+        tables = vars(self).items()
+        return {k: v.read() for k, v in tables if isinstance(v, Tallies | DurationsBy)}
 
     def count(self, row: Tally, nbytes: int = 0, seconds: float = 0.0) -> None:
         with _lock:

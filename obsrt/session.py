@@ -27,6 +27,7 @@ from obsrt.report import document
 from obsrt.report.summary import summary
 from obsrt.settings import Settings
 from obsrt.snapshot import Build, Snapshot
+from obsrt.text import scheme_of
 from obsrt.version import __version__
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ if TYPE_CHECKING:
 
 _lock = threading.RLock()
 _current: Session | None = None
+nobodys_ledger = Ledger(Settings.buckets, Settings.step_buckets)
 
 
 class Session:
@@ -88,6 +90,7 @@ class Session:
         if probe:
             probe.services.device_timer.read_finished()
         kind = probe.kind if probe else "native" if self._library else "python"
+        tables = ledger.tables()
         return Snapshot(
             build=Build(__version__, self._torch_version, kind),
             seconds=time.monotonic() - self._started,
@@ -95,18 +98,10 @@ class Session:
             steps_ended=ledger.steps_ended,
             queue_depth=ledger.queue_depth,
             queue_waits=waits if (waits := ledger.queue_waits.read()).count else None,
-            ops={**ledger.regions.read(), **ops},
-            device_durations=ledger.device_durations.read(),
+            ops={**tables.pop("regions"), **ops},
             op_errors=op_errors,
-            copies=ledger.copies.read(),
-            copy_durations=ledger.copy_durations.read(),
-            syncs=ledger.syncs.read(),
-            warnings=ledger.warnings.read(),
-            errors=ledger.errors.read(),
-            signs=ledger.signs.read(),
-            slow_host_ops=ledger.slow_host_ops.read(),
-            data_waits=ledger.data_waits.read(),
             memory=read_memory(accelerators=probe is not None),
+            **tables,
         )
 
     def scrape(self) -> str:
@@ -140,7 +135,11 @@ class Session:
         settings, cleanup = self.settings, self._cleanup
         self._torch_version = find_torch().version
         for name, path in (("metrics_file", settings.metrics_file), ("report", settings.report)):
-            if path:
+            if path and scheme_of(path):
+                from obsrt.io.filesystems import check_scheme
+
+                check_scheme(name, path, settings.plugins)
+            elif path:
                 files.check_writable(name, path)
         if settings.port is not None:
             self._endpoint = Endpoint(settings.host, settings.port, self._routes())
@@ -192,10 +191,14 @@ class Session:
             (self.settings.report, lambda: document.dumps(self.snapshot())),
         ):
             try:
+                if path and scheme_of(path):
+                    from obsrt.plugins.loading import load_installed
+
+                    load_installed(self.settings)
                 if path:
                     files.write_atomically(path, content().encode())
             except OSError as error:
-                say(f"could not write {path}: {error.strerror}")
+                say(f"could not write {path}: {files.reason(error)}")
 
     @harmless
     def _at_exit(self) -> None:
@@ -225,6 +228,18 @@ def start(
 def current_session() -> Session | None:
     """The running session, such as the one that `obsrt run` started."""
     return _current
+
+
+def current_ledger() -> Ledger:
+    """The session's ledger. With no session, one that counts for nobody."""
+    session = _current
+    return session._ledger if session else nobodys_ledger
+
+
+def current_settings() -> Settings:
+    """The session's settings. With no session, those of the variables and the YAML file."""
+    session = _current
+    return session.settings if session else load_settings({})
 
 
 @contextlib.contextmanager

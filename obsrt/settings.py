@@ -9,9 +9,10 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from obsrt.snapshot import MAX_BUCKETS
-from obsrt.text import nearest
+from obsrt.text import nearest, scheme_of
 
 POLICIES = ("explicit", "warn", "silent", "silent_for_int32")
+JIT_LEVELS = ("off", "on", "max")
 MAX_SIMULATED_GPUS = 32
 
 _OFF = ("none", "off", "null", "false", "no", "~")
@@ -67,6 +68,15 @@ def _size(text: str) -> int:
 def _path(text: str) -> str:
     # Absolute now, since the program may change directory.
     return os.path.abspath(os.path.expanduser(text))
+
+
+def _path_or_uri(text: str) -> str:
+    return text if scheme_of(text) else _path(text)
+
+
+def _plugins(text: str) -> tuple[str, ...]:
+    names = filter(None, map(str.strip, text.split(",")))
+    return tuple(_path(name) if os.path.exists(_path(name)) else name for name in names)
 
 
 def _bounds(text: str) -> tuple[float, ...]:
@@ -131,10 +141,10 @@ class Settings:
         "native, python, or auto: native if it can be built, else python.",
     )
     metrics_file: str | None = _setting(
-        None, _path, "FILE", "Write the last scrape here on exit, in Prometheus text format."
+        None, _path_or_uri, "FILE", "Write the last scrape here on exit, in Prometheus text format."
     )
     report: str | None = _setting(
-        None, _path, "FILE.json", "Write the findings and totals here on exit, as JSON."
+        None, _path_or_uri, "FILE.json", "Write the findings and totals here on exit, as JSON."
     )
     device_time_every: int = _setting(
         5000,
@@ -172,6 +182,15 @@ class Settings:
         _bounds,
         "SECONDS,...",
         f"Up to {MAX_BUCKETS - 1} upper bounds for the step histogram.",
+    )
+    jit_level: str = _setting(
+        "off",
+        choice(*JIT_LEVELS),
+        "LEVEL",
+        "Hand every obsrt.function to torch.compile: off, on, or max, which also tunes kernels.",
+    )
+    plugins: tuple[str, ...] = _setting(
+        (), _plugins, "PATH,...", "Plugins to load besides the installed ones: paths or modules."
     )
     cache_dir: str | None = _setting(
         None, _path, "DIR", "Where builds are kept, instead of $XDG_CACHE_HOME/obsrt."

@@ -15,6 +15,7 @@ MAX_BUCKETS = 16  # +Inf included
 MAX_OPS = 1024  # `other` included
 MAX_DEVICES = 64  # `other` included
 MAX_REGIONS = 128  # names of compiled code, `other` included
+MAX_FUNCTIONS = 256  # names of functions, `other` included
 MAX_SITE_ROWS = 1000  # for each table whose keys have a site
 
 
@@ -99,6 +100,19 @@ class HostOpKey(NamedTuple):
     site: Site
 
 
+class FunctionKey(NamedTuple):
+    function: str
+
+
+class PassKey(NamedTuple):
+    graph_pass: str
+
+
+class FileKey(NamedTuple):
+    scheme: str
+    operation: str
+
+
 class MemoryKey(NamedTuple):
     device: str
     state: str
@@ -168,4 +182,10 @@ class Snapshot:
     signs: Mapping[SignKey, Tally] = field(default_factory=dict)
     slow_host_ops: Mapping[HostOpKey, Tally] = field(default_factory=dict)
     data_waits: Mapping[Site, Tally] = field(default_factory=dict)
+    cache_hits: Mapping[FunctionKey, Tally] = field(default_factory=dict)
+    traces: Mapping[FunctionKey, Tally] = field(default_factory=dict)
+    jit_compiles: Mapping[FunctionKey, Tally] = field(default_factory=dict)
+    passes: Mapping[PassKey, Tally] = field(default_factory=dict)  # `bytes` counts nodes removed
+    file_bytes: Mapping[FileKey, Tally] = field(default_factory=dict)
+    file_durations: Mapping[FileKey, Histogram] = field(default_factory=dict)
     memory: Mapping[MemoryKey, int] = field(default_factory=dict)

@@ -1,6 +1,7 @@
 """Figures and tables as text."""
 
 import difflib
+import re
 from collections.abc import Iterable, Sequence
 
 
@@ -24,6 +25,12 @@ def duration(seconds: float) -> str:
 def printable(text: str) -> str:
     """Escape control characters, so that a file or op name cannot drive the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def scheme_of(path: str) -> str:
+    """The `s3` of `s3://bucket/key`, or nothing for a plain path."""
+    found = re.match(r"([a-z][a-z0-9+.-]*)://", path, re.IGNORECASE)
+    return found[1].lower() if found else ""
 
 
 def table(rows: Iterable[Sequence[str]], align: str, indent: str = "  ") -> list[str]:

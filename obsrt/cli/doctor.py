@@ -10,6 +10,7 @@ from obsrt.cli.options import add_settings, settings_from
 from obsrt.errors import ObsrtError
 from obsrt.installed import find_torch
 from obsrt.metrics.endpoint import Endpoint
+from obsrt.plugins.loading import loaded_plugins
 from obsrt.probe.build import PROBE, SIMULATOR, Target, ensure_built, find_compiler
 from obsrt.settings import Settings
 from obsrt.version import __version__
@@ -34,6 +35,7 @@ def main(args: argparse.Namespace) -> int:
         "Python probe": lambda: _self_check("python", settings),
         "simulated GPUs": lambda: built(SIMULATOR, "sim"),
         "CUDA": lambda: _self_check("cuda", settings),
+        "plugins": _plugins,
         "endpoint": lambda: _endpoint(settings),
     }
     failed = False
@@ -49,6 +51,13 @@ def main(args: argparse.Namespace) -> int:
 def _compiler() -> str:
     compiler = find_compiler()
     return compiler.version if compiler else "none; only cached builds can be used"
+
+
+def _plugins() -> str:
+    plugins = loaded_plugins()
+    if broken := [f"{each.name}: {each.error}" for each in plugins if each.error]:
+        raise ObsrtError("; ".join(broken))
+    return ", ".join(each.name for each in plugins) or "none"
 
 
 def _self_check(name: str, settings: Settings) -> str:

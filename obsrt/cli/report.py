@@ -1,7 +1,7 @@
 """Show the file that `obsrt run --report` wrote, as text or as a web page."""
 
 import argparse
-from pathlib import Path
+import os
 
 from obsrt import files
 from obsrt.errors import ObsrtError
@@ -26,13 +26,13 @@ def main(args: argparse.Namespace) -> int:
     if args.html is None:
         print(summary(report, findings=None, rows=15))
         return 0
-    target = Path(args.html or Path(args.file).with_suffix(".html"))
-    if target.resolve() == Path(args.file).resolve():
+    target = args.html or f"{os.path.splitext(args.file)[0]}.html"
+    if os.path.realpath(target) == os.path.realpath(args.file):
         raise ObsrtError(f"the page would replace the report {args.file}. Name another file.")
     try:
-        files.write_atomically(str(target), page(report).encode())
+        files.write_atomically(target, page(report).encode())
     except OSError as error:
-        raise ObsrtError(f"cannot write {target}: {error.strerror}.") from None
+        raise ObsrtError(f"cannot write {target}: {files.reason(error)}.") from None
     if not args.html:
         print(target)
     return 0

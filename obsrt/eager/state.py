@@ -8,10 +8,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
-from obsrt.ledger import Ledger
 from obsrt.placement.placer import Placer
-from obsrt.session import current_session
-from obsrt.settings import Settings
+from obsrt.session import current_session, nobodys_ledger
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -56,7 +54,7 @@ def unscoped(function: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
-_unwatched = Placer(Ledger(Settings.buckets, Settings.step_buckets), "explicit")
+_unwatched = Placer(nobodys_ledger, "explicit")
 
 
 def placer() -> Placer:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from obsrt import sites
+from obsrt import files, sites
 from obsrt.errors import ObsrtError
 from obsrt.report.findings import findings, total
 from obsrt.snapshot import Site, Snapshot, Tally
@@ -110,8 +110,10 @@ def dumps(snapshot: Snapshot) -> str:
 
 
 def load(path: str) -> Report:
+    from obsrt.io import filesystems
+
     try:
-        with open(path, "rb") as file:
+        with filesystems.open_file(path) as file:
             content = file.read(MAX_FILE_BYTES + 1)
         if len(content) > MAX_FILE_BYTES:
             raise ValueError(f"it is over {MAX_FILE_BYTES // 2**20} MiB")
@@ -124,7 +126,7 @@ def load(path: str) -> Report:
             )
         _check(report, _SHAPE, "")
     except OSError as error:
-        raise ObsrtError(f"cannot read {path}: {error.strerror}.") from None
+        raise ObsrtError(f"cannot read {path}: {files.reason(error)}.") from None
     except (ValueError, OverflowError, RecursionError) as error:
         raise ObsrtError(f"{path} is not a report from obsrt run --report: {error}.") from None
     return report

@@ -1,0 +1,1 @@
+"""Filesystems by URI scheme, and the checkpoint reader."""

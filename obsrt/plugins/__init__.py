@@ -1,0 +1,1 @@
+"""Plugins: graph optimizers, op libraries and filesystems."""
