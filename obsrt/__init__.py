@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from obsrt.errors import (
     BuildError,
+    CheckpointError,
     ConfigError,
     DeviceError,
     ExecutionError,
+    GraphError,
     GuardError,
     ObsrtError,
     OpError,
@@ -27,8 +29,13 @@ if TYPE_CHECKING:
     from obsrt.eager.op import Op
     from obsrt.eager.overrides import GradientRegistry
     from obsrt.eager.parallel_device import ParallelDevice
+    from obsrt.graph.builder import Graph
+    from obsrt.graph.functions import Function, function
+    from obsrt.graph.sessions import GraphSession
     from obsrt.guards import allow, guard
+    from obsrt.io.checkpoint import CheckpointReader
     from obsrt.placement.policies import policy
+    from obsrt.plugins.loading import load_op_library, load_plugin, loaded_plugins
     from obsrt.session import Session, current_session, start, step
     from obsrt.snapshot import Snapshot
 
@@ -44,6 +51,11 @@ _HOMES = {
     "Op": "eager.op",
     "GradientRegistry": "eager.overrides",
     "ParallelDevice": "eager.parallel_device",
+    "Graph": "graph.builder",
+    **dict.fromkeys(["Function", "function"], "graph.functions"),
+    "GraphSession": "graph.sessions",
+    "CheckpointReader": "io.checkpoint",
+    **dict.fromkeys(["load_op_library", "load_plugin", "loaded_plugins"], "plugins.loading"),
     **dict.fromkeys(["allow", "guard"], "guards"),
     **dict.fromkeys(["Session", "current_session", "start", "step"], "session"),
     "policy": "placement.policies",
@@ -52,6 +64,8 @@ _HOMES = {
 
 __all__ = [
     "BuildError",
+    "CheckpointError",
+    "CheckpointReader",
     "ConfigError",
     "Context",
     "CustomDevice",
@@ -60,8 +74,12 @@ __all__ = [
     "ExecutionError",
     "Executor",
     "ForwardAccumulator",
+    "Function",
     "GradientRegistry",
     "GradientTape",
+    "Graph",
+    "GraphError",
+    "GraphSession",
     "GuardError",
     "Handle",
     "LoggingDevice",
@@ -75,7 +93,11 @@ __all__ = [
     "__version__",
     "allow",
     "current_session",
+    "function",
     "guard",
+    "load_op_library",
+    "load_plugin",
+    "loaded_plugins",
     "policy",
     "start",
     "step",

@@ -99,7 +99,8 @@ class OpCall(Call):
         if not copies_anything(policy) and elsewhere:
             # The caller hears of a refusal at once, even if it has to wait for the inputs.
             state.placer().check(rules, filled(), device.torch_device, policy)
-        function = overrides.applied(self.name, self.attrs, overload.call)
+        kernel = context.functions.running(overload) if context.ops_as_functions else overload.call
+        function = overrides.applied(self.name, self.attrs, kernel)
 
         def work() -> list[Any]:
             values = filled()
@@ -109,7 +110,7 @@ class OpCall(Call):
                     results = placer.run_on(rules, values, device.torch_device, policy, function)
                 else:
                     results = function(values)
-                results = [_as_tensor(each) for each in _listed(results, overload)]
+                results = [as_tensor(each) for each in _listed(results, overload)]
                 device.charge(self.name, results, (e.tensor for e in inputs_of(rules, values)))
             return results
 
@@ -177,7 +178,7 @@ def _listed(results: Any, overload: Overload) -> list[Any]:
     return [t for x, is_list in zip(each, spread, strict=True) for t in (x if is_list else [x])]
 
 
-def _as_tensor(result: Any) -> Any:
+def as_tensor(result: Any) -> Any:
     if not isinstance(result, int | float | complex | list):
         return result
     dtype = {float: torch.float64, complex: torch.complex128}.get(type(result))

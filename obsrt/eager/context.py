@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -21,12 +21,17 @@ from obsrt.eager.custom import CustomDevice, CustomDevices, CustomHandle, Custom
 from obsrt.eager.devices import Device, Devices
 from obsrt.eager.executor import Executor
 from obsrt.eager.handle import Composite, Handle, PackedHandle, PendingHandle
+from obsrt.eager.named_functions import Functions
 from obsrt.eager.op import Op, Shortcut
 from obsrt.errors import ConfigError, DeviceError, ExecutionError, OpError
 from obsrt.messages import say
 from obsrt.placement.policies import parse_policy, thread_policy
+from obsrt.session import current_settings
 from obsrt.settings import DECLARATIONS
 from obsrt.thread_state import ThreadValue
+
+if TYPE_CHECKING:
+    from obsrt.graph.functions import Function
 
 MAX_THREADS = 4096
 
@@ -46,6 +51,8 @@ class Context:
         onednn: bool | None = None,
         memory_limit: int | str | None = None,
         memory_growth: bool = True,
+        ops_as_functions: bool = False,
+        jit_level: str | None = None,
     ) -> None:
         for name, count in (("intra", intra_op_threads), ("inter", inter_op_threads)):
             if count is not None and not (type(count) is int and 0 < count <= MAX_THREADS):
@@ -64,10 +71,17 @@ class Context:
         )
         self._turns = threading.Semaphore(inter_op_threads) if inter_op_threads else None
         self._executor = Executor() if async_execution else None
-        self.physical = Devices(_bytes(memory_limit), memory_growth)
+        limit = None
+        if memory_limit is not None:
+            limit = _parsed("memory_limit", "simulate_memory", memory_limit)
+        self.physical = Devices(limit, memory_growth)
         self.custom = CustomDevices(self)
+        self.functions = Functions(self)
+        self.ops_as_functions = ops_as_functions
+        self._jit_level = jit_level and _parsed("jit_level", "jit_level", jit_level)
         self.is_plain = (
             not (async_execution or log_placement or intra_op_threads or memory_limit)
+            and not ops_as_functions
             and onednn is None
         )
         self.shortcuts: dict[tuple[object, ...], Shortcut] = {}
@@ -100,6 +114,21 @@ class Context:
     def thread_policy(self, name: str) -> contextlib.AbstractContextManager[None]:
         """Use another policy inside the block, on this thread and for this context only."""
         return self._thread_policy.set(parse_policy(name))
+
+    @property
+    def jit_level(self) -> str:
+        return self._jit_level or current_settings().jit_level
+
+    def register_function(self, function: Callable[..., Any], name: str | None = None) -> Function:
+        """From here on, the name executes like an op's."""
+        return self.functions.register(function, name)
+
+    def has_function(self, name: str) -> bool:
+        return name in self.functions
+
+    def remove_function(self, name: str) -> None:
+        if self.functions.pop(name, None) is None:
+            raise OpError(f"there is no function {name!r}.")
 
     def op(self, name: str, device: object = None) -> Op:
         return Op(self, name, device)
@@ -265,8 +294,8 @@ class Context:
             yield
 
 
-def _bytes(limit: int | str | None) -> int | None:
+def _parsed(option: str, like_setting: str, value: object) -> Any:
     try:
-        return None if limit is None else int(DECLARATIONS["simulate_memory"].parse(str(limit)))
+        return DECLARATIONS[like_setting].parse(str(value))
     except ValueError as error:
-        raise ConfigError(f"memory_limit cannot be {limit!r}: {error}") from None
+        raise ConfigError(f"{option} cannot be {value!r}: {error}") from None

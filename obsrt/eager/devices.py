@@ -2,11 +2,11 @@
 
 import contextlib
 import functools
-import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -50,8 +50,9 @@ class Device:
 
     def _free_and_total(self) -> tuple[int, int]:
         if self.type == "CPU":
-            page = os.sysconf("SC_PAGE_SIZE")
-            return os.sysconf("SC_AVPHYS_PAGES") * page, os.sysconf("SC_PHYS_PAGES") * page
+            # Not sysconf's free pages, which leave out the page cache.
+            kib = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
+            return int(kib["MemAvailable:"]) * 1024, int(kib["MemTotal:"]) * 1024
         cuda, device = torch.cuda, self.torch_device
         free, total = cuda.mem_get_info(device)
         return free + cuda.memory_reserved(device) - cuda.memory_allocated(device), total

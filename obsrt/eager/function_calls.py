@@ -28,6 +28,11 @@ _IN_PLACE = {
 }
 
 
+def writes_first_argument(name: str, kwargs: Any) -> bool:
+    in_place = name in _IN_PLACE or (name.endswith("_") and not name.endswith("__"))
+    return in_place or bool(kwargs.get("inplace"))
+
+
 class FunctionCall(Call):
     """Results that are not tensors come back from `run` as they are."""
 
@@ -47,9 +52,8 @@ class FunctionCall(Call):
             wanted = set(map(id, _tensors(values)))
             return {index for index, each in enumerate(tensors) if id(each) in wanted}
 
-        in_place = short in _IN_PLACE or (short.endswith("_") and not short.endswith("__"))
         self.writes = positions(
-            [args[:1] if in_place or kwargs.get("inplace") else (), kwargs.get("out")]
+            [args[:1] if writes_first_argument(short, kwargs) else (), kwargs.get("out")]
         )
         builtin = getattr(function, "__module__", "") != "torch.nn.functional"
         running = [

@@ -14,6 +14,7 @@ from obsrt.eager import schema
 from obsrt.eager.calls import OpCall
 from obsrt.eager.devices import Device
 from obsrt.eager.handle import Handle
+from obsrt.eager.named_functions import NamedCall
 from obsrt.eager.state import detours, unscoped
 from obsrt.errors import OpError
 
@@ -53,7 +54,8 @@ class Op:
 
     def reset(self, name: str, device: object = None) -> None:
         """Become another op, with no inputs and no attributes."""
-        schema.overloads(name)
+        if name not in self._context.functions:
+            schema.overloads(name)
         self._device = "" if device is None else _canonical(str(device))
         self._name = name
         self._inputs.clear()
@@ -86,7 +88,8 @@ class Op:
         return dict(self._attrs)
 
     def set_attr(self, name: str, value: object) -> None:
-        schema.check_attr(self._name, name, value)
+        if self._name not in self._context.functions:
+            schema.check_attr(self._name, name, value)
         self._attrs[name] = list(value) if isinstance(value, list) else value
         self._shortcut = None
 
@@ -94,7 +97,8 @@ class Op:
         """The value that was set, or else the schema's default."""
         if name in self._attrs:
             return self._attrs[name]
-        for overload in schema.overloads(self._name):
+        is_function = self._name in self._context.functions
+        for overload in () if is_function else schema.overloads(self._name):
             if name in overload.attrs and overload.attrs[name].has_default_value():
                 return overload.attrs[name].default_value
         raise OpError(f"{self._name} has no value for the attribute {name!r}.")
@@ -140,6 +144,11 @@ class Op:
     def _execute(self) -> tuple[Handle, ...]:
         context = self._context
         inputs = [self._adopt(each) for each in self._inputs]
+        if self._name in context.functions:
+            named = NamedCall(context, self._name, inputs, self._attrs)
+            results = tuple(context.dispatch(named, context.scope.merge(self._device)))
+            self._device = named.placed_on
+            return results
         if inputs and all(isinstance(each, int | float | complex) for each in inputs):
             inputs[0] = context.handle(torch.tensor(inputs[0]))  # something that can be placed
         overload = schema.resolve(self._name, inputs, self._attrs)

@@ -11,6 +11,7 @@ import torch
 
 from obsrt.errors import OpError
 from obsrt.placement.rules import Role, rules_for
+from obsrt.plugins.loading import load_installed
 from obsrt.text import nearest
 
 _NUMBERS = (int, float, complex)
@@ -52,7 +53,7 @@ def _fits(kind: Any, value: object, repeats: bool = False) -> bool:
 class Overload:
     def __init__(self, op: Any) -> None:
         self.schema = op._schema
-        self.function = op._op
+        self.op, self.function = op, op._op
         self.rules = rules_for(self.schema.name, self.schema.overload_name)
         self.qualified = op.name()
         arguments = self.schema.arguments
@@ -103,10 +104,19 @@ class Overload:
         """Those that give one number for a list of known length, as in `stride=2`."""
         return [k for k, v in attrs.items() if self.attrs[k].N and isinstance(v, int | float)]
 
+    def split(self, arguments: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Into the positional ones and the keywords."""
+        count = self._positional
+        return arguments[:count], dict(
+            zip(self.rules.names[count:], arguments[count:], strict=True)
+        )
+
     def call(self, arguments: list[Any]) -> Any:
-        split = self._positional
-        named = dict(zip(self.rules.names[split:], arguments[split:], strict=True))
-        return self.function(*arguments[:split], **named)
+        args, kwargs = self.split(arguments)
+        return self.function(*args, **kwargs)
+
+    def has_cpu_kernel(self) -> bool:
+        return bool(torch._C._dispatch_has_computed_kernel_for_dispatch_key(self.qualified, "CPU"))
 
     def has_gpu_kernel(self) -> bool:
         if torch._C._dispatch_has_computed_kernel_for_dispatch_key(self.qualified, "CUDA"):
@@ -126,6 +136,8 @@ def overloads(name: str) -> tuple[Overload, ...]:
 
 def _find(name: str) -> tuple[Overload, ...]:
     op, _, wanted = (name if "::" in name else f"aten::{name}").partition(".")
+    if not op.startswith("aten::"):
+        load_installed()  # a plugin may define it
     schemas = torch._C._jit_get_schemas_for_operator(op) if op.count("::") == 1 else []
     namespace, _, short = op.partition("::")
     found = [

@@ -197,6 +197,54 @@ QUEUE_WAIT = _define(
     "Time from asking an executor for an op to its turn, a wait for room in the queue included.",
     lambda snapshot: {(): snapshot.queue_waits} if snapshot.queue_waits else {},
 )
+FUNCTION_CACHE_HITS = _tallied(
+    "obsrt_function_cache_hits_total",
+    "function",
+    "Calls of a function that found the graph for their signature.",
+    "cache_hits",
+)
+FUNCTION_TRACES = _tallied(
+    "obsrt_function_traces_total", "function", "Times that a function was captured.", "traces"
+)
+FUNCTION_COMPILE_TIME = _define(
+    "obsrt_function_compile_seconds_total",
+    "counter",
+    "function stage",
+    "Time to capture, optimize and place a function (trace), and in torch.compile (jit).",
+    lambda snapshot: {
+        (key.function, stage): row.seconds
+        for stage, table in (("trace", snapshot.traces), ("jit", snapshot.jit_compiles))
+        for key, row in table.items()
+    },
+)
+PASS_TIME = _tallied(
+    "obsrt_graph_pass_seconds_total",
+    "graph_pass",
+    "Time in each built-in pass and each plugin's optimizer.",
+    "passes",
+    "seconds",
+)
+PASS_NODES_REMOVED = _tallied(
+    "obsrt_graph_pass_nodes_removed_total",
+    "graph_pass",
+    "Ops that each pass took out of graphs.",
+    "passes",
+    "bytes",
+)
+FILESYSTEM_BYTES = _tallied(
+    "obsrt_filesystem_bytes_total",
+    "scheme operation",
+    "Bytes of graphs, checkpoints and reports that were read or written.",
+    "file_bytes",
+    "bytes",
+)
+FILESYSTEM_DURATION = _define(
+    "obsrt_filesystem_duration_seconds",
+    "histogram",
+    "scheme operation",
+    "Time of each open, read, write and stat on a filesystem.",
+    lambda snapshot: snapshot.file_durations,
+)
 DEVICE_MEMORY = _define(
     "obsrt_device_memory_bytes",
     "gauge",

@@ -46,6 +46,12 @@ def set_watched(watched: bool) -> None:
         torch._C._dispatch_tls_set_dispatch_key_included(key, watched)
 
 
+def unwatched() -> Any:
+    """A block whose ops, on this thread, are obsrt's own."""
+    keys = torch._C.DispatchKeySet
+    return torch._C._ExcludeDispatchKeyGuard(keys(OP_KEY) | keys(TRANSFER_KEY))
+
+
 def watch_all_threads(patches: Patches) -> None:
     """Turn the keys on here, on running threads, and on new ones until `patches` is undone.
 

@@ -1,7 +1,14 @@
 """What needs PyPI's CUDA build of torch, though no GPU: torchvision for timm, and Triton."""
 
+import copy
+
 import pytest
+import timm
+import torch
 from processes import OBSRT, losses_on_cpu_and_simulated, run, script
+from real_graphs import check_as_graph
+
+import obsrt
 
 
 def test_resnet18_trains_to_the_cpus_losses(tmp_path):
@@ -21,3 +28,12 @@ def test_a_triton_kernel_gets_a_clear_error(tmp_path):
     """
     result = run(*OBSRT, "run", "--port=off", "--simulate-gpus=1", script(tmp_path, source))
     assert "obsrt cannot simulate a Triton kernel" in result.stderr
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_resnet18_runs_as_a_function_and_as_an_imported_graph(tmp_path, training):
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).train(training)
+    batch, twin = torch.randn(2, 3, 64, 64), copy.deepcopy(model)
+    torch.testing.assert_close(obsrt.function(model)(batch), twin(batch), rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=0)
+    check_as_graph(model, batch, ["conv1.weight", "layer3.0.bn1.bias", "fc.weight"], tmp_path)

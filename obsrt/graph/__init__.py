@@ -1,0 +1,1 @@
+"""Functions and graphs: captured with torch.fx, optimized, and placed once."""
