@@ -18,3 +18,6 @@ configMapGenerator:
 - name: obsrt-placement
   files:
   - obsrt-placement.json=placement.json
+- name: obsrt-runtime
+  files:
+  - obsrt-runtime.json=runtime.json

@@ -19,7 +19,7 @@ def _code(*words):
 
 
 def _default(value):
-    return "none" if value is None else as_text(value).replace(",", ", ").lower()
+    return "none" if value in (None, ()) else as_text(value).replace(",", ", ").lower()
 
 
 TABLES = {

@@ -1,6 +1,7 @@
 """Reads the committed dashboards, and fills in their queries as Grafana does."""
 
 import json
+import math
 import re
 
 from processes import ROOT
@@ -32,3 +33,13 @@ def filled(query, **selected):
 def query_of(board, title, index=0):
     panel = next(panel for panel in BOARDS[board]["panels"] if panel["title"] == title)
     return panel["targets"][index]["expr"]
+
+
+def check_panels(server, *boards):
+    """Each query of these boards has data, with the labels that its legend names."""
+    for board, panel, target in TARGETS:
+        if board in boards:
+            rows = server.wait(filled(target["expr"]))
+            assert all(math.isfinite(value) for _, value in rows), (board, panel["title"])
+            for label in re.findall(r"{{(\w+)}}", target.get("legendFormat", "")):
+                assert any(label in labels for labels, _ in rows) or rows[0][1] == 0

@@ -61,7 +61,8 @@ def test_ids_are_unique_and_no_panels_overlap(board):
 @each_board
 def test_every_reference_resolves_to_a_declared_variable_or_dashboard(board):
     variables = {each["name"]: each for each in board["templating"]["list"]}
-    assert list(variables) == ["datasource", "job", "instance", "device", "op"]
+    filters = [] if board["uid"] in ("obsrt-runtime", "obsrt-distributed") else ["device", "op"]
+    assert list(variables) == ["datasource", "job", "instance", *filters]
     assert all(each["multi"] for each in variables.values() if each["type"] == "query")
     text = json.dumps(board)
     assert "__inputs" not in text

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import re
 import time
 
@@ -10,7 +9,7 @@ import pytest
 import torch
 import yaml
 from counts import line
-from grafana import BOARDS, TARGETS, filled, query_of
+from grafana import BOARDS, TARGETS, check_panels, filled, query_of
 from processes import OBSRT, ROOT, announced_port, background, prometheus, wait_for
 
 import obsrt
@@ -43,11 +42,7 @@ def test_every_query_returns_data_for_the_demo(tmp_path):
         prometheus(tmp_path, announced_port(demo, log)) as server,
     ):
         server.wait("obsrt_step_duration_seconds_count > 200")
-        for board, panel, target in TARGETS:
-            rows = server.wait(filled(target["expr"]))
-            assert all(math.isfinite(value) for _, value in rows), (board, panel["title"])
-            for label in re.findall(r"{{(\w+)}}", target.get("legendFormat", "")):
-                assert any(label in labels for labels, _ in rows) or rows[0][1] == 0
+        check_panels(server, *set(BOARDS) - {"runtime"})
         for board in BOARDS.values():
             for variable in board["templating"]["list"][1:]:
                 selector, label = re.fullmatch(
@@ -61,6 +56,20 @@ def test_every_query_returns_data_for_the_demo(tmp_path):
         assert {rule["health"] for rule in server.api("rules")["groups"][0]["rules"]} == {"ok"}
         firing = {labels["alertname"] for labels, _ in server.wait('ALERTS{alertstate="firing"}')}
         assert firing == {"ObsrtPlacementWarning"}
+
+
+def test_the_runtime_dashboard_shows_functions_passes_and_files(tmp_path):
+    torch.save(torch.ones(1), tmp_path / "one.pt")
+    function = obsrt.function(lambda x: [x.exp(), x + 1][1], name="increment")
+
+    def work_and_snapshot():
+        function(obsrt.CheckpointReader(tmp_path / "one.pt").get_tensor("tensor"))
+        return session.snapshot()
+
+    with obsrt.start(port=None) as session, scraping(tmp_path, work_and_snapshot) as (server, _):
+        check_panels(server, "runtime")
+        assert values(server, "runtime", "Functions") == [1]
+        assert sum(values(server, "runtime", "Graph passes", 1)) == 1
 
 
 def test_the_panels_equal_a_known_workload(tmp_path, gpu):

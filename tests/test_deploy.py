@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from grafana import BOARDS
 from processes import OBSRT, ROOT, run, script, succeed
 
 
@@ -72,7 +73,7 @@ def test_the_kustomize_base_has_the_release_label_on_everything(exported):
     *maps, monitor, rule = objects = list(yaml.safe_load_all(built))
     assert {each["metadata"]["labels"]["release"] for each in objects} == {"kube-prometheus-stack"}
     assert rule["spec"] == yaml.safe_load((ROOT / "deploy" / "rules.yml").read_text())
-    assert len(maps) == 4
+    assert len(maps) == len(BOARDS)
     for each in maps:
         (text,) = each["data"].values()
         assert json.loads(text)["uid"] == each["metadata"]["name"]

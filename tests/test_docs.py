@@ -23,8 +23,11 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("name", ["eager", "async", "custom-devices", "gradients"])
-def test_a_pages_examples_run_in_order(name, second_gpu):
+@pytest.mark.parametrize(
+    "name", ["eager", "async", "custom-devices", "gradients", "functions", "graphs", "checkpoints"]
+)
+def test_a_pages_examples_run_in_order(name, second_gpu, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / f"{name}.md").read_text())
     assert any("assert" in block for block in blocks)
     exec("\n".join(blocks), {})

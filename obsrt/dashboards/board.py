@@ -24,6 +24,7 @@ class Board:
     title: str
     description: str
     panels: list[Panel]
+    filters: tuple[str, ...] = ("device", "op")
 
     @property
     def uid(self) -> str:
@@ -31,7 +32,7 @@ class Board:
 
     def render(self, boards: Iterable["Board"]) -> str:
         ops = f"{OP_DURATION.name}_count{{{TARGET}}}"
-        built = (
+        board = (
             dashboard.Dashboard(f"obsrt / {self.title}")
             .uid(self.uid)
             .description(self.description)
@@ -46,10 +47,10 @@ class Board:
             # All jobs and instances means those of obsrt, so that `up` counts no others.
             .with_variable(_filter("job", BUILD_INFO.name))
             .with_variable(_filter("instance", f'{BUILD_INFO.name}{{job=~"$job"}}').all_value(".+"))
-            .with_variable(_filter("device", ops).all_value(".*"))
-            .with_variable(_filter("op", ops).all_value(".*"))
-            .build()
         )
+        for label in self.filters:
+            board.with_variable(_filter(label, ops).all_value(".*"))
+        built = board.build()
         # Not `with_panel`, which takes the top left corner for "no position".
         built.panels = [panel.build() for panel in self.panels]
         return json.dumps(built, cls=JSONEncoder, indent=2, sort_keys=True) + "\n"

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import yaml
 
-from obsrt.dashboards import copies, ops, overview, placement, rules
+from obsrt.dashboards import copies, ops, overview, placement, rules, runtime
 
-BOARDS = [overview.BOARD, ops.BOARD, copies.BOARD, placement.BOARD]
+BOARDS = [overview.BOARD, ops.BOARD, copies.BOARD, placement.BOARD, runtime.BOARD]
 
 
 def _yaml(content: object) -> str:

@@ -1,0 +1,64 @@
+"""What do functions, graphs and files cost?"""
+
+from obsrt.dashboards import queries as q
+from obsrt.dashboards.board import Board
+from obsrt.dashboards.panels import Box, Column, graph, table
+from obsrt.metrics import catalogue as m
+
+_FILE = "{{scheme}} {{operation}}"
+
+BOARD = Board(
+    "runtime",
+    "Functions and files",
+    "What do functions, graphs and files cost?",
+    [
+        table(
+            Box(1, 0, 0, 14, 8),
+            "Functions",
+            "function",
+            [
+                Column("Traces", "short", q.total(m.FUNCTION_TRACES, by="function")),
+                Column("Cache hits", "short", q.total(m.FUNCTION_CACHE_HITS, by="function")),
+                Column("Compile time", "s", q.total(m.FUNCTION_COMPILE_TIME, by="function")),
+            ],
+            "A function should be traced a few times and then only hit its cache. If its traces "
+            "keep growing, pad its inputs to a few shapes. Totals run from the program's start.",
+        ),
+        table(
+            Box(2, 14, 0, 10, 8),
+            "Graph passes",
+            "graph_pass",
+            [
+                Column("Time", "s", q.total(m.PASS_TIME, by="graph_pass")),
+                Column("Nodes removed", "short", q.total(m.PASS_NODES_REMOVED, by="graph_pass")),
+            ],
+            "The built-in passes and each plugin's optimizer. One that takes long and removes "
+            "nothing can be turned off by a plugin. Totals run from the program's start.",
+        ),
+        graph(
+            Box(3, 0, 8, 8, 8),
+            "Traces per second",
+            "ops",
+            {"{{function}}": q.while_alive(q.rate(m.FUNCTION_TRACES, by="function"))},
+            "This should fall to zero soon after the start. If it does not, the program's log "
+            "names the argument that keeps changing.",
+        ),
+        graph(
+            Box(4, 8, 8, 8, 8),
+            "File bandwidth",
+            "Bps",
+            {_FILE: q.while_alive(q.rate(m.FILESYSTEM_BYTES, by="scheme, operation"))},
+            "Graphs, checkpoints and reports that obsrt reads and writes. Steady reading means "
+            "that a file is opened again in a loop: read it once.",
+        ),
+        graph(
+            Box(5, 16, 8, 8, 8),
+            "File latency, p99",
+            "s",
+            {_FILE: q.while_alive(q.quantile(0.99, m.FILESYSTEM_DURATION, "scheme, operation"))},
+            "Time of one call to a filesystem. If a remote one is slow, copy the file to a local "
+            "disk first.",
+        ),
+    ],
+    filters=(),
+)
