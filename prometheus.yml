@@ -1,4 +1,4 @@
-# Scrapes a program that runs under obsrt on this machine:
+# Scrapes every job that runs under obsrt on this machine:
 #   prometheus --config.file=prometheus.yml --web.listen-address=127.0.0.1:9090
 global:
   scrape_interval: 5s
@@ -9,5 +9,6 @@ rule_files:
 
 scrape_configs:
   - job_name: obsrt
-    static_configs:
-      - targets: ["127.0.0.1:9494"]
+    file_sd_configs:
+      - files: ["/tmp/obsrt-targets/*.json"]  # the setting discovery_dir
+        refresh_interval: 5s  # the directory may not exist yet, and so cannot be watched

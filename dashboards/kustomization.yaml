@@ -18,6 +18,9 @@ configMapGenerator:
 - name: obsrt-placement
   files:
   - obsrt-placement.json=placement.json
+- name: obsrt-distributed
+  files:
+  - obsrt-distributed.json=distributed.json
 - name: obsrt-runtime
   files:
   - obsrt-runtime.json=runtime.json

@@ -14,6 +14,7 @@ from obsrt.errors import (
     ObsrtError,
     OpError,
     PlacementError,
+    WorkerError,
 )
 from obsrt.version import __version__
 
@@ -90,6 +91,7 @@ __all__ = [
     "PlacementError",
     "Session",
     "Snapshot",
+    "WorkerError",
     "__version__",
     "allow",
     "current_session",

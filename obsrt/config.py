@@ -12,6 +12,8 @@ from obsrt.text import nearest
 CONFIG_VARIABLE = "OBSRT_CONFIG"
 MAX_FILE_BYTES = 64 * 1024
 
+_OFF_BY_NONE = ("port", "discovery_dir")  # for the rest, none means not set
+
 
 class _Entry(NamedTuple):
     name: str
@@ -57,7 +59,7 @@ def _known(name: str, origin: str) -> str:
 def _from_arguments(given: Mapping[str, object]) -> Iterator[_Entry]:
     for name, value in given.items():
         _known(name, "")
-        if value is not None or name == "port":
+        if value is not None or name in _OFF_BY_NONE:
             yield _Entry(name, as_text(value), "")
 
 
@@ -107,10 +109,18 @@ def _from_file(path: str) -> Iterator[_Entry]:
         if name in lines:
             raise ConfigError(f"{origin}{name} is already set on line {lines[name]}.")
         lines[name] = line
+        if name == "labels" and isinstance(value, yaml.MappingNode):
+            if not all(isinstance(each, yaml.ScalarNode) for pair in value.value for each in pair):
+                raise ConfigError(f"{origin}each label takes a plain value.")
+            labels = {label.value: text.value for label, text in value.value}
+            if len(labels) < len(value.value):
+                raise ConfigError(f"{origin}a label is set twice.")
+            yield _Entry(name, as_text(labels), origin)
+            continue
         takes_list = isinstance(DECLARATIONS[name].default, tuple)
         items = value.value if takes_list and isinstance(value, yaml.SequenceNode) else [value]
         if not all(isinstance(item, yaml.ScalarNode) for item in items):
             raise ConfigError(f"{origin}{name} takes a plain value, not a list or a mapping.")
         text = ",".join(item.value for item in items)
-        if name == "port" or text.lower() not in ("null", "~"):
+        if name in _OFF_BY_NONE or text.lower() not in ("null", "~"):
             yield _Entry(name, text, origin)

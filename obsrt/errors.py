@@ -49,6 +49,12 @@ class ExecutionError(ObsrtError):
     __module__ = "obsrt"
 
 
+class WorkerError(ObsrtError):
+    """A worker did not join its cluster, or has died or stopped answering."""
+
+    __module__ = "obsrt"
+
+
 class GraphError(ObsrtError, ValueError):
     """A graph or a function cannot be built, captured, placed or run."""
 

@@ -1,36 +1,24 @@
-"""Counts for what is rarer than an op: copies, syncs, placement and steps.
+"""The counts that Python keeps: copies, syncs, placement, steps and the like.
 
 Both probes and the placer write here, so they cannot disagree about any of it.
 """
 
 import bisect
-import copy
 import os
 import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from obsrt.snapshot import (
-    MAX_FUNCTIONS,
-    MAX_SITE_ROWS,
-    OTHER,
-    OTHER_SITE,
-    CopyKey,
-    FileKey,
-    FunctionKey,
-    Histogram,
-    HostOpKey,
-    OpKey,
-    PassKey,
-    PlacementKey,
-    Route,
-    SignKey,
-    Site,
-    SyncKey,
-    Tally,
-)
+from obsrt import snapshot as s
+from obsrt.counts.arena import NANOSECONDS, Arena
+from obsrt.counts.tables import TABLES, encode
+from obsrt.snapshot import Single
 
 Key = TypeVar("Key")
+Row = TypeVar("Row")
+
+Counters = memoryview
+"""A tally's or a gauge's, as counts/tables.py lays them out."""
 
 # Re-entrant, because a signal handler or a finalizer may run an op while it is held.
 _lock = threading.RLock()
@@ -44,110 +32,92 @@ os.register_at_fork(
 class Durations:
     """A histogram that is being filled."""
 
-    def __init__(self, bounds: tuple[float, ...]) -> None:
-        self._bounds = bounds
-        self._counts = [0] * (len(bounds) + 1)
-        self._seconds = 0.0
+    def __init__(self, counters: Counters, bounds: tuple[float, ...]) -> None:
+        self._counters, self._bounds = counters, bounds
 
-    def observe(self, seconds: float) -> None:
-        bucket = bisect.bisect_left(self._bounds, seconds)
+    def observe(self, seconds: float, failed: bool = False) -> None:
+        counters, bucket = self._counters, 2 + bisect.bisect_left(self._bounds, seconds)
         with _lock:
-            self._counts[bucket] += 1
-            self._seconds += seconds
+            counters[bucket] += 1
+            counters[0] += int(seconds * NANOSECONDS)
+            if failed:
+                counters[1] += 1
 
-    def read(self) -> Histogram:
+
+class Table(Generic[Key, Row]):
+    """Past the table's capacity, new keys are folded, and still counted."""
+
+    def __init__(self, arena: Arena, name: str, wrap: Callable[[Counters], Row]) -> None:
+        self._arena, self._name, self._wrap = arena, name, wrap
+        self._rows: dict[Key, Row] = {}
+
+    def row(self, key: Key) -> Row:
+        if (known := self._rows.get(key)) is not None:
+            return known
+        table = TABLES[self._name]
         with _lock:
-            return Histogram(self._bounds, tuple(self._counts), self._seconds)
-
-
-class DurationsBy(Generic[Key]):
-    def __init__(self, bounds: tuple[float, ...]) -> None:
-        self._bounds = bounds
-        self._rows: dict[Key, Durations] = {}
-
-    def row(self, key: Key) -> Durations:
-        return self._rows.get(key) or self._rows.setdefault(key, Durations(self._bounds))
-
-    def read(self) -> dict[Key, Histogram]:
-        return {key: row.read() for key, row in self._rows.copy().items()}
-
-
-class Tallies(Generic[Key]):
-    """Tallies by key. Once there are `capacity`, new keys are folded, and still counted."""
-
-    def __init__(self, fold: Callable[[Key], Key], capacity: int = MAX_SITE_ROWS) -> None:
-        self._fold = fold
-        self._capacity = capacity
-        self._rows: dict[Key, Tally] = {}
-
-    def row(self, key: Key) -> Tally:
-        with _lock:
-            if key not in self._rows and len(self._rows) >= self._capacity:
-                key = self._fold(key)
-            return self._rows.get(key) or self._rows.setdefault(key, Tally())
-
-    def read(self) -> dict[Key, Tally]:
-        with _lock:
-            return {key: copy.copy(row) for key, row in self._rows.copy().items() if row.calls}
-
-
-def _without_op_and_site(key: Any) -> Any:
-    return key._replace(op=OTHER, site=OTHER_SITE)
-
-
-def _without_site(key: Any) -> Any:
-    return key._replace(site=OTHER_SITE)
-
-
-def _as_other(key: Any) -> Any:
-    return key._replace(**{key._fields[0]: OTHER})
+            if key not in self._rows and len(self._rows) >= table.capacity:
+                key = table.fold(key)
+            if key not in self._rows:
+                counters = self._arena.add_row(self._name, encode(key), table.layout.value)
+                self._rows[key] = self._wrap(counters)
+            return self._rows[key]
 
 
 class Ledger:
-    """Each table has the name of the snapshot's field that it fills."""
-
     def __init__(self, buckets: tuple[float, ...], step_buckets: tuple[float, ...]) -> None:
-        self.copies = Tallies[CopyKey](_without_site)
-        self.copy_durations = DurationsBy[Route](buckets)
-        self.syncs = Tallies[SyncKey](_without_op_and_site)
-        self.warnings = Tallies[PlacementKey](_without_op_and_site)
-        self.errors = Tallies[PlacementKey](_without_op_and_site)
-        self.signs = Tallies[SignKey](_without_site)
-        self.slow_host_ops = Tallies[HostOpKey](_without_op_and_site)
-        self.data_waits = Tallies[Site](lambda site: OTHER_SITE)
-        self.cache_hits = Tallies[FunctionKey](_as_other, MAX_FUNCTIONS - 1)
-        self.traces = Tallies[FunctionKey](_as_other, MAX_FUNCTIONS - 1)
-        self.jit_compiles = Tallies[FunctionKey](_as_other, MAX_FUNCTIONS - 1)
-        self.passes = Tallies[PassKey](_as_other)
-        self.file_bytes = Tallies[FileKey](_as_other)
-        self.file_durations = DurationsBy[FileKey](buckets)
-        self.regions = DurationsBy[OpKey](buckets)
-        self.device_durations = DurationsBy[OpKey](buckets)
-        self.steps = Durations(step_buckets)
-        self.queue_waits = Durations(buckets)
-        self.queue_depth = 0
-        self.steps_ended = 0
+        self.arena = Arena()
         self.round = 0
 
-    def tables(self) -> dict[str, Any]:
-        tables = vars(self).items()
-        return {k: v.read() for k, v in tables if isinstance(v, Tallies | DurationsBy)}
+        def plain(name: str) -> Table[Any, Counters]:
+            return Table(self.arena, name, lambda counters: counters)
 
-    def count(self, row: Tally, nbytes: int = 0, seconds: float = 0.0) -> None:
+        def timed(name: str, bounds: tuple[float, ...] = buckets) -> Table[Any, Durations]:
+            return Table(self.arena, name, lambda counters: Durations(counters, bounds))
+
+        self.ops: Table[s.OpKey, Durations] = timed("ops")
+        self.device_durations: Table[s.OpKey, Durations] = timed("device_durations")
+        self.copies: Table[s.CopyKey, Counters] = plain("copies")
+        self.copy_durations: Table[s.Route, Durations] = timed("copy_durations")
+        self.syncs: Table[s.SyncKey, Counters] = plain("syncs")
+        self.warnings: Table[s.PlacementKey, Counters] = plain("warnings")
+        self.errors: Table[s.PlacementKey, Counters] = plain("errors")
+        self.signs: Table[s.SignKey, Counters] = plain("signs")
+        self.slow_host_ops: Table[s.HostOpKey, Counters] = plain("slow_host_ops")
+        self.data_waits: Table[s.Site, Counters] = plain("data_waits")
+        self.cache_hits: Table[s.FunctionKey, Counters] = plain("cache_hits")
+        self.traces: Table[s.FunctionKey, Counters] = plain("traces")
+        self.jit_compiles: Table[s.FunctionKey, Counters] = plain("jit_compiles")
+        self.passes: Table[s.PassKey, Counters] = plain("passes")
+        self.file_bytes: Table[s.FileKey, Counters] = plain("file_bytes")
+        self.file_durations: Table[s.FileKey, Durations] = timed("file_durations")
+        self.collective_bytes: Table[s.CollectiveKey, Counters] = plain("collective_bytes")
+        self.collective_durations: Table[s.CollectiveKey, Durations] = timed("collective_durations")
+        self.memory: Table[s.MemoryKey, Counters] = plain("memory")
+        self.gpus: Table[s.Gpu, Counters] = plain("gpus")
+        self.builds: Table[s.Build, Counters] = plain("build")
+        self.steps = timed("histogram", step_buckets).row(Single("steps"))
+        self.queue_waits = timed("histogram").row(Single("queue_waits"))
+        self.collective_wait = plain("tally").row(Single("collective_wait"))
+        self._steps_ended = plain("tally").row(Single("steps_ended"))
+        self._queue_depth = plain("gauge").row(Single("queue_depth"))
+
+    def count(self, tally: Counters, nbytes: int = 0, seconds: float = 0.0) -> None:
         with _lock:
-            row.calls += 1
-            row.bytes += nbytes
-            row.seconds += seconds
-            row.rounds += row.last_round != self.round
-            row.last_round = self.round
+            tally[0] += int(seconds * NANOSECONDS)
+            tally[1] += 1
+            tally[2] += nbytes
+            if tally[4] <= self.round:
+                tally[3] += 1
+                tally[4] = self.round + 1
 
     def change_queue_depth(self, change: int) -> None:
         with _lock:
-            self.queue_depth += change
+            self._queue_depth[0] += change
 
     def end_step(self, seconds: float | None) -> None:
         with _lock:
-            self.steps_ended += 1
+            self.count(self._steps_ended)
             self.round += 1
         if seconds is not None:
             self.steps.observe(seconds)

@@ -1,4 +1,4 @@
-"""A session ties a probe, the placer and the endpoint together, from `start` to `stop`."""
+"""A session ties a probe, the placer and the hub together, from `start` to `stop`."""
 
 from __future__ import annotations
 
@@ -10,24 +10,21 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from obsrt import files
 from obsrt.config import load_settings
+from obsrt.counts import rows
 from obsrt.devices import sim
-from obsrt.devices.memory import read_memory
+from obsrt.devices.memory import host_memory
 from obsrt.errors import ObsrtError
+from obsrt.hub.member import Member, Role
 from obsrt.installed import AfterImport, find_torch
 from obsrt.ledger import Ledger
-from obsrt.live import page
 from obsrt.messages import harmless, say
-from obsrt.metrics.endpoint import Endpoint, Route
+from obsrt.outputs import check_outputs, write_outputs
 from obsrt.probe.build import SIMULATOR, ensure_built
 from obsrt.probe.choose import native_library
 from obsrt.probe.steps import StepTimer
-from obsrt.report import document
-from obsrt.report.summary import summary
 from obsrt.settings import Settings
 from obsrt.snapshot import Build, Snapshot
-from obsrt.text import scheme_of
 from obsrt.version import __version__
 
 if TYPE_CHECKING:
@@ -35,6 +32,7 @@ if TYPE_CHECKING:
 
     from obsrt.placement.placer import Placer
     from obsrt.probe.base import Probe
+    from obsrt.probe.gauges import Gauges
 
 _lock = threading.RLock()
 _current: Session | None = None
@@ -44,17 +42,26 @@ nobodys_ledger = Ledger(Settings.buckets, Settings.step_buckets)
 class Session:
     """obsrt at work in this process. `obsrt.start` makes one."""
 
-    def __init__(self, settings: Settings, registry: CollectorRegistry | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        registry: CollectorRegistry | None = None,
+        role: Role | None = None,
+    ) -> None:
         global _current
         self.settings = settings
         self._ledger = Ledger(settings.buckets, settings.step_buckets)
+        self._reader = rows.Reader(self._ledger.arena)
+        self._member = Member(settings, role or Role())
         self._steps = StepTimer(self._ledger)
         self._probe: Probe | None = None
-        self._endpoint: Endpoint | None = None
+        self._gauges: Gauges | None = None
         self._final: Snapshot | None = None
         self._pid = os.getpid()
         self._cleanup = contextlib.ExitStack()
         with _lock:
+            if _current is not None and _current._member.is_child:
+                _current.stop()  # the program knows better what this child wants
             if _current is not None:
                 raise ObsrtError(
                     "obsrt is already running in this process. obsrt.current_session() returns "
@@ -64,45 +71,33 @@ class Session:
                 self._open(registry)
             except BaseException:
                 self._cleanup.close()
+                self._member.leave()
                 raise
             _current = self
 
     @property
     def port(self) -> int | None:
         """The endpoint's port, or None if there is no endpoint."""
-        return self._endpoint.port if self._endpoint else None
+        return int(url.rpartition(":")[2]) if (url := self._member.url) else None
 
     @property
     def url(self) -> str | None:
         """Where Prometheus scrapes this session, or None if there is no endpoint."""
-        return f"{self._endpoint.url}/metrics" if self._endpoint else None
+        return self._member.url and f"{self._member.url}/metrics"
 
     @property
     def placer(self) -> Placer | None:
         return self._probe.services.placer if self._probe else None
 
     def snapshot(self) -> Snapshot:
-        """The totals so far, or the final ones after `stop()`."""
+        """This process's totals so far, or the final ones after `stop()`."""
         if self._final is not None:
             return self._final
-        probe, ledger = self._probe, self._ledger
-        ops, op_errors = probe.read() if probe else ({}, {})
-        if probe:
-            probe.services.device_timer.read_finished()
-        kind = probe.kind if probe else "native" if self._library else "python"
-        tables = ledger.tables()
-        return Snapshot(
-            build=Build(__version__, self._torch_version, kind),
-            seconds=time.monotonic() - self._started,
-            steps=ledger.steps.read(),
-            steps_ended=ledger.steps_ended,
-            queue_depth=ledger.queue_depth,
-            queue_waits=waits if (waits := ledger.queue_waits.read()).count else None,
-            ops={**tables.pop("regions"), **ops},
-            op_errors=op_errors,
-            memory=read_memory(accelerators=probe is not None),
-            **tables,
-        )
+        if self._gauges:
+            self._gauges.refresh()
+        own = rows.summed([self._reader.rows(), self._probe.rows() if self._probe else {}])
+        own.update({("memory", key): [value] for key, value in host_memory(os.getpid())})
+        return self._snapshot_of({self._member.rank: own})
 
     def scrape(self) -> str:
         """The snapshot in Prometheus's text format."""
@@ -114,15 +109,7 @@ class Session:
 
     def stop(self) -> None:
         """Stop watching, free the port and write the files. A second call does nothing."""
-        global _current
-        with _lock:
-            if _current is not self:
-                return
-            _current = None
-            self._cleanup.close()
-            self._final = self.snapshot()
-        if os.getpid() == self._pid:  # a forked child has only a stale copy of the counts
-            self._write_files()
+        self._stop(at_exit=False)
 
     def __enter__(self) -> Session:
         return self
@@ -133,21 +120,16 @@ class Session:
     def _open(self, registry: CollectorRegistry | None) -> None:
         """Everything that can fail comes before the program's first op."""
         settings, cleanup = self.settings, self._cleanup
-        self._torch_version = find_torch().version
-        for name, path in (("metrics_file", settings.metrics_file), ("report", settings.report)):
-            if path and scheme_of(path):
-                from obsrt.io.filesystems import check_scheme
-
-                check_scheme(name, path, settings.plugins)
-            elif path:
-                files.check_writable(name, path)
-        if settings.port is not None:
-            self._endpoint = Endpoint(settings.host, settings.port, self._routes())
-            cleanup.callback(self._endpoint.close)
+        self._torch_version, self._library = find_torch().version, None
+        if not self._member.is_child:
+            check_outputs(settings)
+        self._member.find_hub()
         if settings.simulate_gpus:
             self._simulator = ensure_built(SIMULATOR, settings.cache_dir)
         self._library = native_library(settings)
         self._started = time.monotonic()
+        self._member.join(self._build())
+        self._member.share(self._ledger.arena.renew)
 
         cleanup.callback(AfterImport("torch", self._attach).cancel)
         if registry is not None:
@@ -156,19 +138,21 @@ class Session:
             collector = SnapshotCollector(self.snapshot)
             registry.register(collector)
             cleanup.callback(registry.unregister, collector)
-        if self._endpoint:
-            self._endpoint.serve()
-            say(f"metrics at {self.url}, live page at {self._endpoint.url}/")
         atexit.register(self._at_exit)
         cleanup.callback(atexit.unregister, self._at_exit)
 
-    def _routes(self) -> dict[str, Route]:
-        text_format = "text/plain; version=0.0.4; charset=utf-8"
-        metrics = Route(text_format, lambda local: self.scrape().encode())
-        return {"/metrics": metrics, **page.routes(self.snapshot)}
+    def _build(self) -> Build:
+        kind = self._probe.kind if self._probe else "native" if self._library else "python"
+        return Build(__version__, self._torch_version, kind)
+
+    def _snapshot_of(self, by_rank: dict[str, rows.Rows]) -> Snapshot:
+        seconds = time.monotonic() - self._started
+        return rows.snapshot_of(by_rank, self.settings, seconds, self._build())
 
     def _attach(self) -> None:
         """Runs when torch has been imported."""
+        if os.getpid() != self._pid:  # forked before torch was imported
+            self._member.share(self._ledger.arena.renew)
         if self.settings.simulate_gpus:
             sim.enable(self._simulator, self.settings.simulate_gpus, self.settings.simulate_memory)
         try:
@@ -181,30 +165,51 @@ class Session:
     def _watch(self) -> None:
         from obsrt.probe.watch import watch
 
-        self._probe = watch(self.settings, self._library, self._ledger, self._cleanup)
+        self._probe, self._gauges = watch(
+            self.settings, self._library, self._ledger, self._member, self._cleanup
+        )
+        self._ledger.builds.row(self._build())[0] = 1
         self._steps.watch_optimizers()
         self._cleanup.callback(self._steps.stop)
 
-    def _write_files(self) -> None:
-        for path, content in (
-            (self.settings.metrics_file, self.scrape),
-            (self.settings.report, lambda: document.dumps(self.snapshot())),
-        ):
-            try:
-                if path and scheme_of(path):
-                    from obsrt.plugins.loading import load_installed
+    @harmless
+    def _forked(self) -> None:
+        """The child counts from zero, into memory of its own. Without torch, that can wait."""
+        self._member.forked()
+        if self._probe and self._gauges:
+            self._member.share(self._ledger.arena.renew)
+            self._member.share(self._probe.renew)
+            self._ledger.builds.row(self._build())[0] = 1
+            self._gauges.forked()
+            self._probe.services.device_timer.forked()
+        if not self.settings.children:
+            self.stop()
 
-                    load_installed(self.settings)
-                if path:
-                    files.write_atomically(path, content().encode())
-            except OSError as error:
-                say(f"could not write {path}: {files.reason(error)}")
+    def _stop(self, at_exit: bool) -> None:
+        global _current
+        with _lock:
+            if _current is not self:
+                return
+            _current = None
+            self._cleanup.close()
+            self._final = self.snapshot()
+            is_last, merged = self._member.leave()
+        if is_last:
+            whole = self._final if merged is None else self._snapshot_of(merged)
+            write_outputs(self.settings, whole, with_summary=at_exit)
 
     @harmless
     def _at_exit(self) -> None:
-        self.stop()
-        if self.settings.summary and os.getpid() == self._pid:
-            say(summary(document.build(self.snapshot())))
+        self._stop(at_exit=True)
+
+
+def _after_fork() -> None:
+    _lock._at_fork_reinit()  # type: ignore[attr-defined]
+    if _current:
+        _current._forked()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def start(

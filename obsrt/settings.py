@@ -1,18 +1,22 @@
 """The settings. One declaration gives each its flag, variable, YAML key and line in the manual."""
 
+import json
 import math
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+from obsrt.errors import ObsrtError
 from obsrt.snapshot import MAX_BUCKETS
-from obsrt.text import nearest, scheme_of
+from obsrt.text import nearest, printable, scheme_of
 
 POLICIES = ("explicit", "warn", "silent", "silent_for_int32")
 JIT_LEVELS = ("off", "on", "max")
+CLUSTER_ADDRESS = "127.0.0.1:29494"
+MAX_LABELS = 16
 MAX_SIMULATED_GPUS = 32
 
 _OFF = ("none", "off", "null", "false", "no", "~")
@@ -79,6 +83,34 @@ def _plugins(text: str) -> tuple[str, ...]:
     return tuple(_path(name) if os.path.exists(_path(name)) else name for name in names)
 
 
+def _labels(text: str) -> tuple[tuple[str, str], ...]:
+    from obsrt.metrics.catalogue import CATALOGUE
+
+    if text.startswith("{"):
+        pairs = [(name, str(value)) for name, value in json.loads(text).items()]
+    else:
+        pairs = [part.partition("=")[::2] for part in text.split(",") if part.strip()]
+    labels = {name.strip(): value.strip() for name, value in pairs}
+    taken = {"job", "instance", "rank", "le", *(x for each in CATALOGUE for x in each.labels)}
+    if len(labels) > MAX_LABELS or len(labels) < len(pairs):
+        raise ValueError(f"expected up to {MAX_LABELS} labels, each named once.")
+    for name, value in labels.items():
+        if not re.fullmatch(r"(?!__)[a-zA-Z_]\w*", name, re.ASCII) or not 0 < len(value) <= 256:
+            raise ValueError("expected name=value pairs, such as team=vision,run=7.")
+        if name in taken:
+            raise ValueError(f"obsrt or Prometheus sets the label {name!r}. Choose another name.")
+    return tuple((name, printable(value)) for name, value in labels.items())
+
+
+def _url(text: str) -> str:
+    from obsrt.client import base_url
+
+    try:
+        return base_url(text)
+    except ObsrtError as error:
+        raise ValueError(str(error)) from None
+
+
 def _bounds(text: str) -> tuple[float, ...]:
     try:
         bounds = tuple(float(word) for word in text.replace(",", " ").split())
@@ -134,6 +166,26 @@ class Settings:
     port: int | None = _setting(
         9494, _port, "PORT", "The endpoint's port: 0 picks a free one, off serves nothing."
     )
+    tls_cert: str | None = _setting(
+        None, _path, "FILE", "Serve HTTPS with this PEM certificate, which may hold its key too."
+    )
+    tls_key: str | None = _setting(None, _path, "FILE", "The certificate's private key.")
+    token_file: str | None = _setting(
+        None, _path, "FILE", "Answer only requests that bear the token in this file."
+    )
+    discovery_dir: str | None = _setting(
+        "/tmp/obsrt-targets",
+        lambda text: None if text.lower() in _OFF else _path(text),
+        "DIR",
+        "Announce the endpoint here, for Prometheus's file discovery; off announces nothing.",
+    )
+    push_url: str | None = _setting(
+        None, _url, "URL", "Push the last figures to this Pushgateway on exit."
+    )
+    labels: tuple[tuple[str, str], ...] = _setting(
+        (), _labels, "NAME=VALUE,...", f"Up to {MAX_LABELS} labels for every series."
+    )
+    children: bool = _setting(True, _switch, "BOOL", "Watch the program's child processes too.")
     probe: str = _setting(
         "auto",
         choice("auto", "native", "python"),
@@ -196,6 +248,13 @@ class Settings:
         None, _path, "DIR", "Where builds are kept, instead of $XDG_CACHE_HOME/obsrt."
     )
 
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> "Settings":
+        def frozen(value: Any) -> Any:
+            return tuple(map(frozen, value)) if isinstance(value, list) else value
+
+        return cls(**{name: frozen(value) for name, value in values.items()})
+
 
 DECLARATIONS = {
     item.name: Declaration(item.name, item.default, **item.metadata) for item in fields(Settings)
@@ -204,6 +263,8 @@ DECLARATIONS = {
 
 def as_text(value: object) -> str:
     """A value as its flag would spell it."""
+    if isinstance(value, Mapping):
+        return json.dumps({str(name): str(each) for name, each in value.items()})
     if isinstance(value, Iterable) and not isinstance(value, str):
         return ",".join(map(str, value))
     return str(value)

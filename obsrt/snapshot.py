@@ -16,6 +16,7 @@ MAX_OPS = 1024  # `other` included
 MAX_DEVICES = 64  # `other` included
 MAX_REGIONS = 128  # names of compiled code, `other` included
 MAX_FUNCTIONS = 256  # names of functions, `other` included
+MAX_RANKS = 256  # on one host, `other` included
 MAX_SITE_ROWS = 1000  # for each table whose keys have a site
 
 
@@ -113,6 +114,22 @@ class FileKey(NamedTuple):
     operation: str
 
 
+class CollectiveKey(NamedTuple):
+    collective: str
+
+
+class Gpu(NamedTuple):
+    device: str
+    uuid: str
+    model: str
+
+
+class Single(NamedTuple):
+    """The key of a figure that has no labels."""
+
+    name: str
+
+
 class MemoryKey(NamedTuple):
     device: str
     state: str
@@ -130,7 +147,6 @@ class Tally:
     bytes: int = 0
     seconds: float = 0.0
     rounds: int = 0
-    last_round: int = field(default=-1, repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -189,3 +205,10 @@ class Snapshot:
     file_bytes: Mapping[FileKey, Tally] = field(default_factory=dict)
     file_durations: Mapping[FileKey, Histogram] = field(default_factory=dict)
     memory: Mapping[MemoryKey, int] = field(default_factory=dict)
+    gpus: Mapping[Gpu, int] = field(default_factory=dict)
+    collective_bytes: Mapping[CollectiveKey, Tally] = field(default_factory=dict)
+    collective_durations: Mapping[CollectiveKey, Histogram] = field(default_factory=dict)
+    collective_wait: float | None = None
+    labels: tuple[tuple[str, str], ...] = ()
+    ranks: Mapping[str, Snapshot] = field(default_factory=dict)
+    """Its parts, if any process has a rank. Those with none are under the empty name."""

@@ -37,3 +37,7 @@ def line(offset=0):
     """The `site` label of the caller's line."""
     frame = sys._getframe(1)
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno + offset}"
+
+
+def ops_in(scrape, op, **labels):
+    return sample(scrape, "obsrt_op_duration_seconds_count", op=op, **labels)

@@ -16,8 +16,11 @@ from pathlib import Path
 
 import yaml
 
+from obsrt.settings import Settings
+
 ROOT = Path(__file__).parent.parent
 OBSRT = [sys.executable, "-m", "obsrt"]
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
 
 # Taken before simulation hides the real GPUs.
 ENVIRONMENT = {
@@ -114,20 +117,25 @@ class Prometheus:
     def wait(self, expression):
         return wait_for(lambda: self.query(expression), expression, timeout=90)
 
+    def text(self, path):
+        return get(f"{self.url}/{path}")
+
     def ready(self):
         with contextlib.suppress(OSError):
-            return get(f"{self.url}/-/ready")
+            return self.text("-/ready")
 
 
 @contextlib.contextmanager
-def prometheus(directory, *ports):
-    """Prometheus on the project's prometheus.yml, with other ports and a quicker pace."""
+def prometheus(directory, *ports, pace=None, **job_options):
+    """On the project's prometheus.yml, at a quicker pace. It discovers in `directory`/targets."""
     config = yaml.safe_load((ROOT / "prometheus.yml").read_text())
-    config["global"].update(scrape_interval="500ms", evaluation_interval="500ms")
+    config["global"].update(pace or {"scrape_interval": "500ms", "evaluation_interval": "500ms"})
     config["rule_files"] = [str(ROOT / name) for name in config.get("rule_files", [])]
     (job,) = config["scrape_configs"]
-    assert job["static_configs"] == [{"targets": ["127.0.0.1:9494"]}]
-    job["static_configs"] = [{"targets": [f"127.0.0.1:{port}" for port in ports]}]
+    (discovery,) = job["file_sd_configs"]
+    assert discovery["files"] == [f"{Settings.discovery_dir}/*.json"]
+    discovery.update(files=[f"{directory}/targets/*.json"], refresh_interval="1s")
+    job.update(job_options, static_configs=[{"targets": [f"127.0.0.1:{port}" for port in ports]}])
     (directory / "prometheus.yml").write_text(yaml.safe_dump(config))
     port = free_port()
     with background(

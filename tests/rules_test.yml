@@ -133,3 +133,35 @@ tests:
               summary: A program does not answer its scrapes.
               description: "bad: the target of job train is down."
               runbook: docs/alerts.md#obsrttargetlost
+
+  - name: equal ranks, until two begin to wait for the third
+    interval: 1m
+    input_series:
+      - series: obsrt_step_duration_seconds_count{job="obsrt", instance="good", rank="0"}
+        values: 0+60x60
+      - series: obsrt_step_duration_seconds_sum{job="obsrt", instance="good", rank="0"}
+        values: 0+60x60
+      - series: obsrt_collective_wait_seconds_total{job="obsrt", instance="good", rank="0"}
+        values: 0+6x20 156+36x39
+      - series: obsrt_step_duration_seconds_count{job="obsrt", instance="good", rank="1"}
+        values: 0+60x60
+      - series: obsrt_step_duration_seconds_sum{job="obsrt", instance="good", rank="1"}
+        values: 0+60x60
+      - series: obsrt_collective_wait_seconds_total{job="obsrt", instance="good", rank="1"}
+        values: 0+6x20 156+36x39
+      - series: obsrt_step_duration_seconds_count{job="obsrt", instance="bad", rank="2"}
+        values: 0+60x60
+      - series: obsrt_step_duration_seconds_sum{job="obsrt", instance="bad", rank="2"}
+        values: 0+60x60
+      - series: obsrt_collective_wait_seconds_total{job="obsrt", instance="bad", rank="2"}
+        values: 0+6x60
+    alert_rule_test:
+      - {alertname: ObsrtStraggler, eval_time: 20m}
+      - alertname: ObsrtStraggler
+        eval_time: 45m
+        exp_alerts:
+          - exp_labels: {job: obsrt, instance: bad, rank: "2", severity: warning}
+            exp_annotations:
+              summary: The other ranks wait for one.
+              description: "bad: rank 2 is behind the median by 50% of a step."
+              runbook: docs/alerts.md#obsrtstraggler

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from counts import sample, total
-from processes import OBSRT, run, script, succeed
+from processes import OBSRT, TORCHRUN, run, script, succeed
 from safetensors.torch import save_file
 
 import obsrt
@@ -134,8 +134,13 @@ def test_chunks_from_several_ranks_are_put_together(tmp_path):
         dcp.save(parts, checkpoint_id=sys.argv[1])
         torch.distributed.destroy_process_group()
     """
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
-    succeed(*torchrun, "--local-addr=127.0.0.1", script(tmp_path, source), tmp_path / "saved")
+    succeed(
+        sys.executable,
+        *TORCHRUN,
+        "--nproc-per-node=2",
+        script(tmp_path, source),
+        tmp_path / "saved",
+    )
     whole = torch.arange(35.0).view(5, 7)
     torch.testing.assert_close(read_all(tmp_path / "saved"), {"by0": whole, "by1": whole})
 

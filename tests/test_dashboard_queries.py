@@ -15,6 +15,7 @@ from processes import OBSRT, ROOT, announced_port, background, prometheus, wait_
 import obsrt
 from obsrt.metrics.collector import render
 from obsrt.metrics.endpoint import Endpoint, Route
+from obsrt.metrics.listening import listen
 from obsrt.snapshot import OpKey
 
 RULES = yaml.safe_load((ROOT / "deploy" / "rules.yml").read_text())["groups"][0]["rules"]
@@ -24,7 +25,7 @@ RULES = yaml.safe_load((ROOT / "deploy" / "rules.yml").read_text())["groups"][0]
 def scraping(directory, snapshot):
     """Prometheus, scraping whatever `snapshot` returns."""
     route = Route("text/plain; version=0.0.4", lambda local: render(snapshot()))
-    with contextlib.closing(Endpoint("127.0.0.1", 0, {"/metrics": route})) as endpoint:
+    with contextlib.closing(Endpoint(listen("127.0.0.1", 0), {"/metrics": route})) as endpoint:
         endpoint.serve()
         with prometheus(directory, endpoint.port) as server:
             server.wait("count_over_time(obsrt_build_info[1m]) > 7")
@@ -42,7 +43,7 @@ def test_every_query_returns_data_for_the_demo(tmp_path):
         prometheus(tmp_path, announced_port(demo, log)) as server,
     ):
         server.wait("obsrt_step_duration_seconds_count > 200")
-        check_panels(server, *set(BOARDS) - {"runtime"})
+        check_panels(server, *set(BOARDS) - {"runtime", "distributed"})
         for board in BOARDS.values():
             for variable in board["templating"]["list"][1:]:
                 selector, label = re.fullmatch(
@@ -51,7 +52,7 @@ def test_every_query_returns_data_for_the_demo(tmp_path):
                 assert server.api(f"label/{label}/values", **{"match[]": filled(selector)})
         for rule in RULES:
             rows = server.query(rule["expr"])
-            if "record" in rule:
+            if "record" in rule and "own_work" not in rule["record"]:  # which needs collectives
                 assert rows and server.wait(rule["record"])
         assert {rule["health"] for rule in server.api("rules")["groups"][0]["rules"]} == {"ok"}
         firing = {labels["alertname"] for labels, _ in server.wait('ALERTS{alertstate="firing"}')}

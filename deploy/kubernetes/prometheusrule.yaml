@@ -18,6 +18,14 @@ spec:
         > 0)
     - record: instance_device:obsrt_memory_in_use:ratio
       expr: obsrt_device_memory_bytes{state=~"allocated|resident"} / ignoring(state) obsrt_device_memory_bytes{state="total"}
+    - record: job_op:obsrt_op_seconds:rate5m
+      expr: sum by (job, op) (instance_op_device:obsrt_op_seconds:rate5m)
+    - record: rank:obsrt_step_duration_seconds:mean5m
+      expr: rate(obsrt_step_duration_seconds_sum[5m]) / (rate(obsrt_step_duration_seconds_count[5m]) >
+        0)
+    - record: rank:obsrt_step_own_work_seconds:mean5m
+      expr: clamp_min(rank:obsrt_step_duration_seconds:mean5m - rate(obsrt_collective_wait_seconds_total[5m])
+        / rate(obsrt_step_duration_seconds_count[5m]), 0)
     - alert: ObsrtPlacementWarning
       expr: (last_over_time(obsrt_placement_warnings_total[10m]) unless obsrt_placement_warnings_total
         offset 10m) or increase(obsrt_placement_warnings_total[10m]) > 0
@@ -71,6 +79,17 @@ spec:
         summary: A run has stopped making progress.
         description: '{{ $labels.instance }}: no op has run since step {{ $value }}.'
         runbook: docs/alerts.md#obsrtrunstalled
+    - alert: ObsrtStraggler
+      expr: (rank:obsrt_step_own_work_seconds:mean5m - on(job) group_left() quantile by (job) (0.5, rank:obsrt_step_own_work_seconds:mean5m))
+        / rank:obsrt_step_duration_seconds:mean5m > 0.2
+      for: 10m
+      labels:
+        severity: warning
+      annotations:
+        summary: The other ranks wait for one.
+        description: '{{ $labels.instance }}: rank {{ $labels.rank }} is behind the median by {{ $value
+          | humanizePercentage }} of a step.'
+        runbook: docs/alerts.md#obsrtstraggler
     - alert: ObsrtDeviceMemoryNearFull
       expr: instance_device:obsrt_memory_in_use:ratio > 0.9
       for: 5m

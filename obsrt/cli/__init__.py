@@ -3,13 +3,13 @@
 import argparse
 from collections.abc import Sequence
 
-from obsrt.cli import build, checkpoint, dashboards, demo, diff, doctor, report, run, top
+from obsrt.cli import build, checkpoint, dashboards, demo, diff, doctor, report, run, top, worker
 from obsrt.cli.options import Parser
 from obsrt.errors import ObsrtError
 from obsrt.messages import say
 from obsrt.version import __version__
 
-_COMMANDS = (run, demo, top, report, diff, checkpoint, dashboards, doctor, build)
+_COMMANDS = (run, demo, top, report, diff, checkpoint, worker, dashboards, doctor, build)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -6,12 +6,13 @@ import os
 from obsrt import files
 from obsrt.errors import ObsrtError
 from obsrt.report import document
+from obsrt.report.merging import merged
 from obsrt.report.page import page
 from obsrt.report.summary import summary
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", metavar="FILE.json")
+    parser.add_argument("files", nargs="+", metavar="FILE.json", help="One for each host of a job.")
     parser.add_argument(
         "--html",
         nargs="?",
@@ -22,13 +23,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    report = document.load(args.file)
+    report = merged([document.load(file) for file in args.files])
     if args.html is None:
         print(summary(report, findings=None, rows=15))
         return 0
-    target = args.html or f"{os.path.splitext(args.file)[0]}.html"
-    if os.path.realpath(target) == os.path.realpath(args.file):
-        raise ObsrtError(f"the page would replace the report {args.file}. Name another file.")
+    target = args.html or f"{os.path.splitext(args.files[0])[0]}.html"
+    if os.path.realpath(target) in map(os.path.realpath, args.files):
+        raise ObsrtError(f"the page would replace the report {target}. Name another file.")
     try:
         files.write_atomically(target, page(report).encode())
     except OSError as error:

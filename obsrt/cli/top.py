@@ -20,17 +20,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--once", action="store_true", help="Print once and exit, as when output is piped."
     )
+    parser.add_argument("--token-file", metavar="FILE", help="The endpoint's bearer token.")
 
 
 def main(args: argparse.Namespace) -> int:
     from obsrt.client import base_url, request_json
     from obsrt.live.page import DATA_PATH
     from obsrt.live.terminal import screen
+    from obsrt.metrics.access import read_token
 
     url = base_url(args.url).removesuffix("/metrics")
+    token = args.token_file and read_token(args.token_file)
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
 
     def read() -> Any:
-        data = request_json(url + DATA_PATH)
+        data = request_json(url + DATA_PATH, headers=headers)
         if not isinstance(data, dict) or "tables" not in data:
             raise ObsrtError(f"{url} is not an obsrt endpoint.")
         return data

@@ -4,9 +4,16 @@ from pathlib import Path
 
 import yaml
 
-from obsrt.dashboards import copies, ops, overview, placement, rules, runtime
+from obsrt.dashboards import copies, distributed, ops, overview, placement, rules, runtime
 
-BOARDS = [overview.BOARD, ops.BOARD, copies.BOARD, placement.BOARD, runtime.BOARD]
+BOARDS = [
+    overview.BOARD,
+    ops.BOARD,
+    copies.BOARD,
+    placement.BOARD,
+    distributed.BOARD,
+    runtime.BOARD,
+]
 
 
 def _yaml(content: object) -> str:

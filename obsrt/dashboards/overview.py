@@ -9,6 +9,8 @@ from obsrt.report.findings import STARVED_SHARE
 
 _IN_USE = q.series(m.DEVICE_MEMORY, where='state=~"allocated|resident"')
 _CAPACITY = q.series(m.DEVICE_MEMORY, where='state="total"')
+_MEMORY_SHARE = f"{_IN_USE} / ignoring(state) {_CAPACITY}"
+_WAITING = q.rate(m.DATA_WAIT, by="instance, rank")
 _BUILD = "instance, version, torch, probe"
 
 BOARD = Board(
@@ -29,7 +31,7 @@ BOARD = Board(
             Box(11, 4, 0, 4, 3),
             "Step time",
             "s",
-            q.while_alive(q.mean(m.STEP_DURATION)),
+            q.while_alive(q.mean(m.ALL_STEP_DURATION)),
             "The mean step. If it is not measured, the run has stalled or has no optimizer: a "
             "server marks its steps with obsrt.step().",
         ),
@@ -80,8 +82,8 @@ BOARD = Board(
             "Step time",
             "s",
             {
-                "mean": q.while_alive(q.mean(m.STEP_DURATION)),
-                "p90": q.while_alive(q.quantile(0.9, m.STEP_DURATION)),
+                "mean": q.while_alive(q.mean(m.ALL_STEP_DURATION)),
+                "p90": q.while_alive(q.quantile(0.9, m.ALL_STEP_DURATION)),
             },
             "Time from one step to the next. If it rises, see which of the other panels rose "
             "with it. A p90 far above the mean points to periodic logging or saving.",
@@ -91,7 +93,7 @@ BOARD = Board(
             Box(17, 18, 3, 6, 5),
             "Memory in use",
             "percentunit",
-            {"{{instance}} {{device}}": f"{_IN_USE} / ignoring(state) {_CAPACITY}"},
+            {"{{instance}} {{device}}": f"max by (instance, device) ({_MEMORY_SHARE})"},
             f"Tensors as a share of each device's memory. Above {thresholds.MEMORY_SHARE:.0%} an "
             "allocation may fail: shrink the batch. A steady climb is a leak, often of a loss "
             "that was kept without detach().",
@@ -113,9 +115,10 @@ BOARD = Board(
             Box(22, 12, 22, 12, 8),
             "Waiting for data",
             "percentunit",
-            {"{{instance}}": q.while_alive(q.rate(m.DATA_WAIT, by="instance"))},
-            f"The share of wall time spent waiting for a DataLoader. Above {STARVED_SHARE:.0%} "
-            "the GPU is probably starved: raise num_workers, or prepare the data ahead of time.",
+            {"{{instance}}": q.while_alive(f"max by (instance) ({_WAITING})")},
+            "The share of wall time that a host's worst rank waits for a DataLoader. "
+            f"Above {STARVED_SHARE:.0%} the GPU is probably starved: raise num_workers, or "
+            "prepare the data ahead of time.",
         ),
         table(
             Box(21, 0, 30, 24, 5),
@@ -126,7 +129,7 @@ BOARD = Board(
                     "Folded events",
                     "short",
                     f"sum by ({_BUILD}) ({q.series(m.BUILD_INFO)} "
-                    f"* on(job, instance) group_left() {q.series(m.FOLDED)})",
+                    f"* on(job, instance, rank) group_left() {q.series(m.FOLDED)})",
                 )
             ],
             "The python probe slows a program down: install a compiler and run obsrt build. "

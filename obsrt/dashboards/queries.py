@@ -1,6 +1,6 @@
 """PromQL for the panels, built from the catalogue and filtered by the dashboard's variables."""
 
-from obsrt.metrics.catalogue import BUILD_INFO, Metric
+from obsrt.metrics.catalogue import ALL_OP_DURATION, BUILD_INFO, OP_DURATION, Metric
 
 TARGET = 'job=~"$job", instance=~"$instance"'
 
@@ -8,10 +8,13 @@ ALIVE = f"count({BUILD_INFO.name}{{{TARGET}}})"
 """Has a value only while some selected program answers its scrapes."""
 
 
-def series(metric: Metric, suffix: str = "", *, over: str = "{}", where: str = "") -> str:
+def series(
+    metric: Metric, suffix: str = "", *, over: str = "{}", where: str = "", filtered: bool = True
+) -> str:
     """The selected series, each put through the template `over`."""
     matchers = [TARGET, where] if where else [TARGET]
-    matchers += [f'{label}=~"${label}"' for label in ("device", "op") if label in metric.labels]
+    filters = [label for label in ("device", "op") if filtered and label in metric.labels]
+    matchers += [f'{label}=~"${label}"' for label in filters]
     # A transfer concerns the devices at both of its ends.
     ends = [[f'{end}=~"$device"'] for end in ("src", "dst") if end in metric.labels] or [[]]
     return " or ".join(
@@ -24,7 +27,14 @@ def _sum(expression: str, by: str) -> str:
 
 
 def rate(metric: Metric, suffix: str = "", by: str = "") -> str:
-    return _sum(series(metric, suffix, over="rate({}[$__rate_interval])"), by)
+    over = "rate({}[$__rate_interval])"
+    if metric is not OP_DURATION or by not in ("", "le"):
+        return _sum(series(metric, suffix, over=over), by)
+    # A fleet has millions of op series, so they are read only once a filter is set. All is `.*`,
+    # which alone matches a label that a series lacks.
+    pooled = series(ALL_OP_DURATION, suffix, over=over, where='device=~"$device", op=~"$op"')
+    chosen = (series(metric, suffix, over=over, where=f'absent!~"${x}"') for x in ("device", "op"))
+    return _sum(" or ".join([pooled, *chosen]), by)
 
 
 def total(metric: Metric, suffix: str = "", by: str = "") -> str:

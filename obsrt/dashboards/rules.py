@@ -16,6 +16,9 @@ OP_TIME = "instance_op_device:obsrt_op_seconds:rate5m"
 OP_MEAN = "instance_op_device:obsrt_op_duration_seconds:mean5m"
 COPY_SHARE = "instance:obsrt_copy_step_share:ratio5m"
 MEMORY_SHARE = "instance_device:obsrt_memory_in_use:ratio"
+FLEET_OP_TIME = "job_op:obsrt_op_seconds:rate5m"
+STEP_MEAN = "rank:obsrt_step_duration_seconds:mean5m"
+OWN_WORK = "rank:obsrt_step_own_work_seconds:mean5m"
 
 
 def _mean(window: str) -> str:
@@ -51,6 +54,10 @@ RECORDS = {
     f" / (rate({_STEPS}_sum[5m]) > 0)",
     MEMORY_SHARE: f'{m.DEVICE_MEMORY.name}{{state=~"allocated|resident"}}'
     f' / ignoring(state) {m.DEVICE_MEMORY.name}{{state="total"}}',
+    FLEET_OP_TIME: f"sum by (job, op) ({OP_TIME})",
+    STEP_MEAN: f"rate({_STEPS}_sum[5m]) / (rate({_STEPS}_count[5m]) > 0)",
+    OWN_WORK: f"clamp_min({STEP_MEAN} - rate({m.COLLECTIVE_WAIT.name}[5m])"
+    f" / rate({_STEPS}_count[5m]), 0)",
 }
 
 _MIX = (
@@ -101,6 +108,16 @@ ALERTS = [
         "critical",
         "A run has stopped making progress.",
         "no op has run since step {{ $value }}.",
+    ),
+    _alert(
+        "ObsrtStraggler",
+        f"({OWN_WORK} - on(job) group_left() quantile by (job) (0.5, {OWN_WORK})) / {STEP_MEAN}"
+        f" > {limit.STRAGGLER_SHARE}",
+        "10m",
+        "warning",
+        "The other ranks wait for one.",
+        "rank {{ $labels.rank }} is behind the median by {{ $value | humanizePercentage }} "
+        "of a step.",
     ),
     _alert(
         "ObsrtDeviceMemoryNearFull",

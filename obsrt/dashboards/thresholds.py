@@ -17,3 +17,6 @@ STALL = "5m"
 
 RECENT = "10m"
 """How long one placement fault keeps its alert firing."""
+
+STRAGGLER_SHARE = 0.2
+"""Of step time, by which one rank's own work exceeds the median. Uneven batches cause less."""

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from obsrt.devices.device_name import LOCAL, DeviceName
 from obsrt.eager import overrides, state
@@ -30,6 +31,8 @@ class Call(ABC):
     attrs: Mapping[str, object]
     inputs: list[Handle]
     """Every tensor among the arguments, in order."""
+    given: Sequence[Any] = ()
+    """The inputs as they were added, lists and numbers too."""
     writes: set[int]
     """The positions in `inputs` of the tensors that it writes."""
     statistics: set[int]
@@ -47,6 +50,15 @@ class Call(ABC):
         vars(other).update(vars(self), inputs=list(inputs))
         return self.context.dispatch(other, DeviceName.parse(device))
 
+    def portable(self) -> tuple[str, int | None]:
+        """Its name for `Context.execute` on a worker, and how many results it has, if known."""
+        raise DeviceError(f"only ops and registered functions run remotely, and not {self.name}.")
+
+    def arguments(self, inputs: Sequence[Any]) -> Any:
+        """What it was given, with `inputs` in place of its own."""
+        remaining = iter(inputs)
+        return tree_map_only(Handle, lambda _: next(remaining), self.given)
+
     @abstractmethod
     def run_physically(self, request: DeviceName) -> list[Any]: ...
 
@@ -57,7 +69,7 @@ class OpCall(Call):
     ) -> None:
         super().__init__(context)
         self.name, self.attrs, self._overload = overload.rules.op, dict(attrs), overload
-        self._arguments = overload.arguments(inputs, attrs)
+        self.given, self._arguments = inputs, overload.arguments(inputs, attrs)
         self._slots = [
             (position, item)
             for position, value in enumerate(self._arguments)
@@ -73,6 +85,9 @@ class OpCall(Call):
         self.writes = {i for i, position in positions if parameters[position].is_write}
         self.statistics = {i for i, p in positions if rules.writes_undeclared(p, self._arguments)}
 
+    def portable(self) -> tuple[str, int | None]:
+        return self._overload.qualified, self._overload.tensors_returned
+
     def run_physically(self, request: DeviceName) -> list[Any]:
         context, overload = self.context, self._overload
         rules, policy = overload.rules, context.policy
@@ -81,7 +96,7 @@ class OpCall(Call):
             state.placer().report_soft_placement(rules.op, softly)
             policy = "silent"
         self.placed_on = device.name
-        inputs = [_part_on(each, device) for each in self.inputs]
+        inputs = [part_on(each, device) for each in self.inputs]
         arguments = list(self._arguments)
         if "device" in overload.attrs and "device" not in self.attrs and request.type:
             arguments[rules.names.index("device")] = device.torch_device
@@ -161,7 +176,7 @@ class OpCall(Call):
         return {p: (p.type == "GPU", size(each) if several else 0) for p, each in held.items()}
 
 
-def _part_on(handle: Handle, device: Device) -> Handle:
+def part_on(handle: Handle, device: Any) -> Handle:
     if not isinstance(handle, PackedHandle):
         return handle
     for part in handle.parts:

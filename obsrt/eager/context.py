@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -27,11 +27,13 @@ from obsrt.errors import ConfigError, DeviceError, ExecutionError, OpError
 from obsrt.messages import say
 from obsrt.placement.policies import parse_policy, thread_policy
 from obsrt.session import current_settings
-from obsrt.settings import DECLARATIONS
+from obsrt.settings import CLUSTER_ADDRESS, DECLARATIONS
 from obsrt.thread_state import ThreadValue
 
 if TYPE_CHECKING:
     from obsrt.graph.functions import Function
+    from obsrt.remote.cluster import Cluster
+    from obsrt.remote.handles import RemoteDevice
 
 MAX_THREADS = 4096
 
@@ -76,6 +78,7 @@ class Context:
             limit = _parsed("memory_limit", "simulate_memory", memory_limit)
         self.physical = Devices(limit, memory_growth)
         self.custom = CustomDevices(self)
+        self._cluster: Cluster | None = None
         self.functions = Functions(self)
         self.ops_as_functions = ops_as_functions
         self._jit_level = jit_level and _parsed("jit_level", "jit_level", jit_level)
@@ -95,16 +98,34 @@ class Context:
         self.close()
 
     def close(self) -> None:
-        """Wait for the queued ops, delete the custom devices, and free reserved memory."""
+        """Wait for the queued ops, delete the custom devices, end the workers, and free memory."""
         try:
             self.async_wait()
         finally:
             self.custom.delete_all()
+            if self._cluster:
+                self._cluster.close()
             for device in self.physical.all:
                 device.release()
 
-    def devices(self) -> list[Device]:
-        return list(self.physical.all)
+    def devices(self) -> list[Device | RemoteDevice]:
+        return [*self.physical.all, *(self._cluster.devices if self._cluster else ())]
+
+    def join_cluster(
+        self,
+        jobs: Mapping[str, int],
+        address: str = CLUSTER_ADDRESS,
+        *,
+        timeout: float = 30,
+        join_timeout: float = 300,
+    ) -> None:
+        """Wait at `address` for an `obsrt worker` for each task of `jobs`, as in {"worker": 2}.
+
+        A worker that does not answer for `timeout` seconds is lost.
+        """
+        from obsrt.remote.cluster import Cluster
+
+        self._cluster = Cluster(self, jobs, address, timeout, join_timeout)
 
     @property
     def policy(self) -> str:
@@ -232,6 +253,8 @@ class Context:
             return custom.copy_to(handle)
         if isinstance(handle, PackedHandle):
             raise DeviceError(f"a handle on {handle.device} cannot be copied. Copy its parts.")
+        if self._cluster and (crossed := self._cluster.copy(handle, request)):
+            return crossed
         target = self.physical.choose(request, {handle.backing: ()})
 
         def work() -> list[Any]:
@@ -248,6 +271,8 @@ class Context:
             call.placed_on = custom.name
             return list(custom.execute(call))
         call.inputs = [self._off_custom(each, request) for each in call.inputs]
+        if self._cluster and (results := self._cluster.dispatch(call, request)) is not None:
+            return results
         return call.run_physically(request)
 
     def _off_custom(self, handle: Handle, request: DeviceName) -> Handle:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves
 
 from obsrt.devices.device_name import DeviceName
 from obsrt.eager import schema
@@ -60,14 +60,12 @@ class NamedCall(Call):
     ) -> None:
         super().__init__(context)
         self.name, self.attrs, self._function = name, dict(attrs), context.functions[name]
-        self._leaves, self._structure = tree_flatten(tuple(inputs))
-        self.inputs = [each for each in self._leaves if isinstance(each, Handle)]
+        self.given = inputs
+        self.inputs = [each for each in tree_leaves(inputs) if isinstance(each, Handle)]
         self.writes, self.statistics = set(), set()
 
-    def arguments(self, inputs: Sequence[Any]) -> Any:
-        remaining = iter(inputs)
-        leaves = [next(remaining) if isinstance(each, Handle) else each for each in self._leaves]
-        return tree_unflatten(leaves, self._structure)
+    def portable(self) -> tuple[str, int | None]:
+        return self.name, self._function.outputs
 
     def run_physically(self, request: DeviceName) -> list[Any]:
         context, physical = self.context, self.context.physical
@@ -80,7 +78,7 @@ class NamedCall(Call):
 
         def prepare() -> Any:
             given = [x if isinstance(x, PackedHandle) else x.held() for x in self.inputs]
-            return self._function.prepare(self.arguments(given), self.attrs, context, asked)
+            return self._function.prepare(tuple(self.arguments(given)), self.attrs, context, asked)
 
         ready = prepare() if all(x.is_ready and x.is_healthy for x in self.inputs) else None
         count = self._function.outputs if request.type else None

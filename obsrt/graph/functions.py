@@ -97,7 +97,7 @@ class Function:
         functools.update_wrapper(self, callable, updated=())
         self.name: str = name or getattr(callable, "__name__", type(callable).__name__)
         self.outputs = outputs
-        self._callable, self._jit_compile, self._context = callable, jit_compile, context
+        self._callable, self.jit_compile, self._context = callable, jit_compile, context
         self._traces: dict[Signature, Trace] = {}
         self._lock = threading.RLock()
         self._calls = 0
@@ -167,8 +167,8 @@ class Function:
                 "values. Use torch.where, or move that test out of the function."
             ) from error
         level = signature.context.jit_level
-        if self._jit_compile is not None:
-            level = "off" if not self._jit_compile else "on" if level == "off" else level
+        if self.jit_compile is not None:
+            level = "off" if not self.jit_compile else "on" if level == "off" else level
         return Trace(captured, signature, self.name, level)
 
     def _note_trace(self, signature: Signature) -> None:

@@ -1,11 +1,11 @@
 """Every metric, defined once. The collector, the dashboards and the manual are made from this."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from obsrt.snapshot import OTHER, OTHER_SITE, Site, Snapshot
+from obsrt.snapshot import OTHER, OTHER_SITE, Histogram, Site, Snapshot
 
 Kind = Literal["counter", "gauge", "histogram"]
 Series = Mapping[Any, Any]
@@ -19,15 +19,21 @@ class Metric:
     labels: tuple[str, ...]
     help: str
     read: Callable[[Snapshot], Series]
+    by_rank: bool = True  # or else summed over the host's ranks
 
 
 CATALOGUE: list[Metric] = []
 
 
 def _define(
-    name: str, kind: Kind, labels: str, help: str, read: Callable[[Snapshot], Series]
+    name: str,
+    kind: Kind,
+    labels: str,
+    help: str,
+    read: Callable[[Snapshot], Series],
+    by_rank: bool = True,
 ) -> Metric:
-    CATALOGUE.append(Metric(name, kind, tuple(labels.split()), help, read))
+    CATALOGUE.append(Metric(name, kind, tuple(labels.split()), help, read, by_rank))
     return CATALOGUE[-1]
 
 
@@ -44,6 +50,13 @@ def _tallied(name: str, labels: str, help: str, table: str, amount: str = "calls
         return series
 
     return _define(name, "counter", labels, help, read)
+
+
+def _pooled(histograms: Iterable[Histogram]) -> Series:
+    if not (rows := [each for each in histograms if each.count]):
+        return {}
+    counts = tuple(map(sum, zip(*(row.counts for row in rows), strict=True)))
+    return {(): Histogram(rows[0].bounds, counts, sum(row.seconds for row in rows))}
 
 
 def _data_wait(snapshot: Snapshot) -> Series:
@@ -68,6 +81,14 @@ OP_DURATION = _define(
     "op device",
     "Host time of each op that the program or autograd called, failed calls included.",
     lambda snapshot: snapshot.ops,
+)
+ALL_OP_DURATION = _define(
+    "obsrt_all_op_duration_seconds",
+    "histogram",
+    "",
+    "Host time of all ops on all of a host's devices and ranks, which is cheap to query.",
+    lambda snapshot: _pooled(snapshot.ops.values()),
+    by_rank=False,
 )
 OP_DEVICE_DURATION = _define(
     "obsrt_op_device_duration_seconds",
@@ -176,6 +197,35 @@ STEP_DURATION = _define(
     "Time from one optimizer step to the next, or inside obsrt.step().",
     lambda snapshot: {(): snapshot.steps} if snapshot.steps.count else {},
 )
+ALL_STEP_DURATION = _define(
+    "obsrt_all_step_duration_seconds",
+    "histogram",
+    "",
+    "The steps of all of a host's ranks, which is cheap to query.",
+    lambda snapshot: _pooled([snapshot.steps]),
+    by_rank=False,
+)
+COLLECTIVE_DURATION = _define(
+    "obsrt_collective_duration_seconds",
+    "histogram",
+    "collective",
+    "Time from the start of each collective to its end, the wait for other ranks included.",
+    lambda snapshot: snapshot.collective_durations,
+)
+COLLECTIVE_BYTES = _tallied(
+    "obsrt_collective_bytes_total",
+    "collective",
+    "Bytes of the tensors that this rank passed to collectives, as inputs or in place.",
+    "collective_bytes",
+    "bytes",
+)
+COLLECTIVE_WAIT = _define(
+    "obsrt_collective_wait_seconds_total",
+    "counter",
+    "",
+    "Time in which at least one collective was under way.",
+    lambda snapshot: {} if snapshot.collective_wait is None else {(): snapshot.collective_wait},
+)
 DATA_WAIT = _define(
     "obsrt_data_wait_seconds_total",
     "counter",
@@ -251,6 +301,13 @@ DEVICE_MEMORY = _define(
     "device state",
     "Memory: allocated, reserved and total on an accelerator; resident and total on the CPU.",
     lambda snapshot: snapshot.memory,
+)
+GPU_INFO = _define(
+    "obsrt_gpu_info",
+    "gauge",
+    "device UUID model",
+    "Always 1, for each GPU that holds memory. UUID is spelled as dcgm-exporter spells it.",
+    lambda snapshot: snapshot.gpus,
 )
 FOLDED = _define(
     "obsrt_folded_events_total",

@@ -1,20 +1,19 @@
 """The HTTP server behind `/metrics` and the live page."""
 
-import errno
-import os
+import hmac
 import re
 import socket
 import socketserver
+import ssl
 import threading
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NamedTuple
 
-from obsrt.errors import ObsrtError
 from obsrt.messages import say_once
+from obsrt.metrics.listening import MAX_CONNECTIONS
 
-MAX_CONNECTIONS = 32
 TIMEOUT_SECONDS = 10
 
 _LOOPBACK_NAME = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
@@ -25,41 +24,30 @@ class Route(NamedTuple):
     body: Callable[[bool], bytes]  # told whether the request is from this machine, by its own name
 
 
+class Access(NamedTuple):
+    """What a client must do to be answered."""
+
+    tls: ssl.SSLContext | None = None
+    token: str | None = None
+
+
 class Endpoint(socketserver.ThreadingTCPServer):
-    """Binds when made, so that a taken port is known early, and answers after `serve()`."""
+    """Answers on a socket from `listen`, after `serve()`."""
 
-    allow_reuse_address = True
     daemon_threads = True
-    request_queue_size = MAX_CONNECTIONS
 
-    def __init__(self, host: str, port: int, routes: Mapping[str, Route]) -> None:
-        self.routes = routes
+    def __init__(
+        self, listener: socket.socket, routes: Mapping[str, Route], access: Access | None = None
+    ) -> None:
+        socketserver.BaseServer.__init__(self, listener.getsockname(), _Handler)
+        self.socket, self.routes, self.access = listener, routes, access or Access()
         self._slots = threading.Semaphore(MAX_CONNECTIONS)
         self._thread: threading.Thread | None = None
         self._closing = False
-        try:
-            self.address_family, *_, address = socket.getaddrinfo(
-                host.strip("[]"), port, type=socket.SOCK_STREAM
-            )[0]
-            super().__init__(address, _Handler)  # type: ignore[arg-type]
-        except (OSError, UnicodeError) as error:
-            if getattr(error, "errno", None) == errno.EADDRINUSE:
-                raise ObsrtError(
-                    f"port {port} on {host} is already in use, perhaps by another obsrt. "
-                    "Choose one with --port N, any free one with --port 0, or none with --port off."
-                ) from None
-            raise ObsrtError(f"cannot listen on {host}, port {port}: {error}") from None
-        # A forked child that outlives the program must not keep the port.
-        os.register_at_fork(after_in_child=self.socket.close)
 
     @property
     def port(self) -> int:
         return int(self.server_address[1])
-
-    @property
-    def url(self) -> str:
-        host = str(self.server_address[0])
-        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
 
     def serve(self) -> None:
         self._thread = threading.Thread(target=self._accept, name="obsrt-endpoint", daemon=True)
@@ -81,7 +69,12 @@ class Endpoint(socketserver.ThreadingTCPServer):
 
     def process_request_thread(self, request: Any, client_address: Any) -> None:
         try:
+            if self.access.tls:  # here, where a slow handshake holds up nobody else
+                request.settimeout(TIMEOUT_SECONDS)
+                request = self.access.tls.wrap_socket(request, server_side=True)
             super().process_request_thread(request, client_address)
+        except OSError:
+            request.close()
         finally:
             self._slots.release()
 
@@ -94,6 +87,12 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = TIMEOUT_SECONDS
 
     def do_GET(self) -> None:
+        if not self._is_allowed():
+            self.send_response(HTTPStatus.UNAUTHORIZED)
+            self.send_header("WWW-Authenticate", 'Bearer realm="obsrt"')
+            self.end_headers()
+            self.wfile.write(b"A bearer token is needed.")
+            return
         path = self.path.partition("?")[0]
         route = self.server.routes.get(path)
         if route is None:
@@ -112,6 +111,13 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Security-Policy", "default-src 'self'; img-src data:")
         self.end_headers()
         self.wfile.write(body)
+
+    def _is_allowed(self) -> bool:
+        token = self.server.access.token
+        scheme, _, given = self.headers.get("Authorization", "").partition(" ")
+        return token is None or (
+            scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), token.encode())
+        )
 
     def _is_local(self) -> bool:
         # The name matters too: a web page can point its own at loopback.

@@ -133,6 +133,20 @@ class Placer:
             where = "\n  ".join(sites.describe(site))
             say(f"warning: {op} cannot run on {wanted}, so it runs on the CPU.\n  {where}")
 
+    def admit_remote(self, op: str, src: str, dst: str, policy: str, is_int32: bool) -> None:
+        """Applies the policy to an input that is in another process, and may not be ready."""
+        site = sites.current_site()
+        key, where = PlacementKey(op, src, dst, site), "\n  ".join(sites.describe(site))
+        text = f"on {dst}, but an input is on {src}.\n  {where}\n  "
+        fix = "Fix: move it once with copy_to, or run the op where it is."
+        if not (copies_anything(policy) or is_int32):
+            self.ledger.count(self.ledger.errors.row(key))
+            raise PlacementError(f"{op} would run {text}Policy '{policy}' does not copy it. {fix}")
+        if policy == "warn":
+            self.ledger.count(self.ledger.warnings.row(key))
+            if self._first_time("warning", site):
+                say(f"warning: {op} runs {text}{fix}")
+
     def _refuse(self, mismatch: Mismatch, why_not: str, torch_said: str) -> NoReturn:
         site = sites.current_site()
         self.ledger.count(self.ledger.errors.row(_key(mismatch, mismatch.moves[0], site)))

@@ -1,15 +1,16 @@
 """The interface of a probe."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+from obsrt.counts.rows import Rows
 from obsrt.ledger import Ledger
 from obsrt.patches import Patches
 from obsrt.placement.placer import Placer
 from obsrt.probe import keys
 from obsrt.probe.device_time import DeviceTimer
 from obsrt.probe.transfers import Transfers
-from obsrt.snapshot import Histogram, OpKey
 
 
 class Services(NamedTuple):
@@ -20,11 +21,7 @@ class Services(NamedTuple):
     transfers: Transfers
     device_timer: DeviceTimer
     buckets: tuple[float, ...]
-
-
-class OpCounts(NamedTuple):
-    durations: dict[OpKey, Histogram]
-    errors: dict[OpKey, int]
+    share: Callable[[Callable[[bool], int | None]], None]  # gives the hub an arena, by its `renew`
 
 
 class Probe(ABC):
@@ -51,6 +48,7 @@ class Probe(ABC):
             Probe._installed = None
             self._install()
             Probe._installed = self
+        services.share(self.renew)
         self._activate()
         keys.watch_all_threads(self._patches)
 
@@ -59,9 +57,12 @@ class Probe(ABC):
         self._patches.undo()
         keys.set_watched(False)
 
-    @abstractmethod
-    def read(self) -> OpCounts:
-        """The counts since `start()`."""
+    def renew(self, share: bool) -> int | None:
+        """As `Arena.renew`, if it has counts of its own besides the ledger's."""
+        return None
+
+    def rows(self) -> Rows:
+        return {}
 
     @abstractmethod
     def enter(self, op: str) -> Any:

@@ -100,7 +100,7 @@ def _region(compiled: Any, name: str, device: torch.device, is_backward: bool = 
                 results = compiled(*args, **kwargs)
         finally:
             probe.leave(previous)
-            services.ledger.regions.row(key).observe(perf_counter() - started)
+            services.ledger.ops.row(key).observe(perf_counter() - started)
         if sampled:
             services.device_timer.end()
         if call == 0 and not is_backward:

@@ -6,11 +6,10 @@ current: recording from another would create a CUDA context there on the way bac
 
 import contextlib
 import functools
-import os
 import random
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -36,10 +35,9 @@ class _Sample(NamedTuple):
 
 
 class DeviceTimer:
-    def __init__(self, ledger: Ledger, every: int) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger, every: int, on_gpu: Callable[[], None]) -> None:
+        self._ledger, self._on_gpu = ledger, on_gpu
         self._every = every
-        self._pid = os.getpid()
         self._random = random.Random(0)
         self._names = Names(MAX_OPS)
         self._gap = _FIRST_GAP
@@ -47,6 +45,11 @@ class DeviceTimer:
         self._lock = threading.RLock()
         self._open: dict[int, _Sample] = {}  # by thread
         self._pending: dict[int, deque[_Sample]] = defaultdict(deque)
+
+    def forked(self) -> None:
+        """A child has its parent's events, which it must not touch."""
+        if self._pending or self._open:
+            self._every = 0
 
     def watch_captures(self, patches: Patches) -> None:
         """While any thread captures a graph, even asking about an event would break it."""
@@ -78,8 +81,9 @@ class DeviceTimer:
 
     def begin(self, op: str, device: torch.device) -> int:
         """Before a sampled op. Returns how many ops from now this thread should sample again."""
+        self._on_gpu()
         self._open.pop(threading.get_ident(), None)  # its op raised
-        with self._using(device.index) as may:
+        with self.using(device.index) as may:
             if may and self._read(device.index) < MAX_PENDING:
                 spare = _spare_events[device.index]
                 start, end = spare.pop() if spare else (_event(device), _event(device))
@@ -92,14 +96,14 @@ class DeviceTimer:
 
     def end(self) -> None:
         if sample := self._open.pop(threading.get_ident(), None):
-            with self._using(sample.ordinal) as may:
+            with self.using(sample.ordinal) as may:
                 if may:
                     sample.end.record(torch.accelerator.current_stream(sample.ordinal))
                     self._pending[sample.ordinal].append(sample)
 
     def read_finished(self) -> None:
         for index in [index for index, pending in self._pending.copy().items() if pending]:
-            with self._using(index) as may:
+            with self.using(index) as may:
                 if may:
                     self._read(index)
 
@@ -112,9 +116,9 @@ class DeviceTimer:
         return len(pending)
 
     @contextlib.contextmanager
-    def _using(self, index: int) -> Iterator[bool]:
+    def using(self, index: int) -> Iterator[bool]:
         """Makes the device current, if it may be touched now."""
-        if not self._every or os.getpid() != self._pid:
+        if not self._every:
             yield False
             return
         with self._lock, contextlib.ExitStack() as stack:

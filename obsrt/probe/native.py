@@ -8,23 +8,14 @@ from typing import Any
 
 import torch
 
+from obsrt.counts.arena import Arena
+from obsrt.counts.rows import Reader, Rows
 from obsrt.errors import BuildError
 from obsrt.patches import never_compiled
 from obsrt.placement import copies
 from obsrt.placement.rules import OPS_WITH_HOST_ARGUMENTS, Role, rules_for
-from obsrt.probe.base import OpCounts, Probe
+from obsrt.probe.base import Probe
 from obsrt.probe.transfers import SLOW_HOST_OP_SECONDS, SYNCING_OPS
-from obsrt.snapshot import MAX_BUCKETS, Histogram, OpKey
-
-
-class _Reading(ctypes.Structure):
-    _fields_ = (
-        ("op", ctypes.c_char_p),
-        ("device", ctypes.c_char_p),
-        ("seconds", ctypes.c_double),
-        ("errors", ctypes.c_uint64),
-        ("buckets", ctypes.c_uint64 * MAX_BUCKETS),
-    )
 
 
 class NativeProbe(Probe):
@@ -42,37 +33,30 @@ class NativeProbe(Probe):
         quick.obsrt_set_running.argtypes = [ctypes.c_void_p]
         self._operator = functools.cache(lambda name: quick.obsrt_operator(name.encode()))
         self._set_running = quick.obsrt_set_running
-        self._before: dict[OpKey, _Reading] = {}
+        self._hold_arena = quick.obsrt_hold_arena
+        self._arena = Arena()
+        # Never unmapped, since daemon threads run ops while the interpreter ends.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._arena))
+        self._reader = Reader(self._arena)
+        self._native.obsrt_attach(ctypes.c_void_p(self._arena.address))
         self._callbacks = torch.library.Library("_obsrt", "DEF")
         self._define_callbacks()
 
-    def read(self) -> OpCounts:
-        bounds = self.services.buckets
-        counts = OpCounts({}, {})
-        zero = _Reading()
-        for key, now in self._read_totals().items():
-            before = self._before.get(key, zero)
-            buckets = tuple(now.buckets[i] - before.buckets[i] for i in range(len(bounds) + 1))
-            if any(buckets):
-                counts.durations[key] = Histogram(bounds, buckets, now.seconds - before.seconds)
-            if now.errors > before.errors:
-                counts.errors[key] = now.errors - before.errors
-        return counts
+    def renew(self, share: bool) -> int | None:
+        self._hold_arena(True)
+        try:
+            return self._arena.renew(share)
+        finally:
+            self._hold_arena(False)
+
+    def rows(self) -> Rows:
+        return self._reader.rows()
 
     def enter(self, op: str) -> Any:
         return self._set_running(self._operator(op))
 
     def leave(self, previous: Any) -> None:
         self._set_running(previous)
-
-    def _read_totals(self) -> dict[OpKey, _Reading]:
-        capacity = 512
-        while True:
-            readings = (_Reading * capacity)()
-            count = self._native.obsrt_read(readings, capacity)
-            if count <= capacity:
-                return {OpKey(r.op.decode(), r.device.decode()): r for r in readings[:count]}
-            capacity = 2 * count
 
     def _install(self) -> None:
         lists = (" ".join(ops).encode() for ops in (OPS_WITH_HOST_ARGUMENTS, SYNCING_OPS))
@@ -83,8 +67,6 @@ class NativeProbe(Probe):
         self._native.obsrt_uninstall()
 
     def _activate(self) -> None:
-        # Only its own thread may write a counter, so a new session subtracts instead of clearing.
-        self._before = self._read_totals()
         bounds = self.services.buckets
         slow = ctypes.c_double(SLOW_HOST_OP_SECONDS)
         self._native.obsrt_start((ctypes.c_double * len(bounds))(*bounds), len(bounds), slow)

@@ -7,7 +7,6 @@ whenever a dispatch mode or a tensor subclass is involved.
 import contextlib
 import functools
 import threading
-from collections import Counter
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -15,11 +14,10 @@ from typing import Any
 import torch
 from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
 
-from obsrt.ledger import DurationsBy
 from obsrt.patches import Patches, never_compiled
 from obsrt.placement.rules import OPS_WITH_HOST_ARGUMENTS
 from obsrt.probe import keys
-from obsrt.probe.base import OpCounts, Probe
+from obsrt.probe.base import Probe
 from obsrt.probe.python_calls import Overload, device_label, is_traced, survey
 from obsrt.probe.transfers import SLOW_HOST_OP_SECONDS, SYNCING_OPS
 from obsrt.snapshot import MAX_DEVICES, MAX_OPS, Names, OpKey
@@ -52,10 +50,6 @@ class PythonProbe(Probe):
         self._overloads: dict[str, Overload] = {}
         self._hooks = Patches()
 
-    def read(self) -> OpCounts:
-        errors = Counter({key: row.count for key, row in self._failures.read().items()})
-        return OpCounts(self._durations.read(), dict(errors))
-
     def enter(self, op: str) -> Any:
         previous, self._running.op = self._running.op, op
         return previous
@@ -65,8 +59,6 @@ class PythonProbe(Probe):
 
     def _activate(self) -> None:
         self._running = _Running()
-        self._durations = DurationsBy[OpKey](self.services.buckets)
-        self._failures = DurationsBy[OpKey](())
         self._ops, self._devices = Names(MAX_OPS), Names(MAX_DEVICES)
         self._active = True
 
@@ -172,10 +164,9 @@ class PythonProbe(Probe):
             key = OpKey(
                 self._ops.fold(overload.op), self._devices.fold(device_label(device, result))
             )
-            self._durations.row(key).observe(seconds)
-            if failed:
-                self._failures.row(key).observe(seconds)
-            elif seconds > SLOW_HOST_OP_SECONDS and not device and self.services.transfers.any_copy:
+            self.services.ledger.ops.row(key).observe(seconds, failed)
+            is_slow = seconds > SLOW_HOST_OP_SECONDS and not (failed or device)
+            if is_slow and self.services.transfers.any_copy:
                 self.services.transfers.slow_on_host(overload.op, seconds)
 
     def _run_mixed(

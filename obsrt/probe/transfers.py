@@ -8,7 +8,7 @@ import torch
 
 from obsrt import sites
 from obsrt.devices.names import label
-from obsrt.ledger import Durations, Ledger
+from obsrt.ledger import Counters, Durations, Ledger
 from obsrt.messages import harmless
 from obsrt.placement.copies import placement_site
 from obsrt.probe.listeners import listeners
@@ -21,7 +21,6 @@ from obsrt.snapshot import (
     Route,
     Site,
     SyncKey,
-    Tally,
 )
 
 SYNCING_OPS = tuple(
@@ -44,12 +43,12 @@ _COPYING_OPS = frozenset(
 
 class _SyncRow(NamedTuple):
     key: SyncKey
-    tally: Tally
+    tally: Counters
 
 
 class _CopyRows(NamedTuple):
     key: CopyKey
-    tally: Tally
+    tally: Counters
     durations: Durations
     sync: _SyncRow | None
 
@@ -57,10 +56,12 @@ class _CopyRows(NamedTuple):
 class Transfers:
     """In each method, `op` is the op that the program called."""
 
-    def __init__(self, ledger: Ledger, is_loading: Callable[[], bool]) -> None:
+    def __init__(
+        self, ledger: Ledger, is_loading: Callable[[], bool], on_gpu: Callable[[], None]
+    ) -> None:
         self.any_copy = False
         self._ledger = ledger
-        self._is_loading = is_loading
+        self._is_loading, self._on_gpu = is_loading, on_gpu
         self._waste = WasteDetector(ledger)
         # Naming devices and building keys costs more than a small copy, so it is done once a line.
         self._copy_rows = functools.lru_cache(MAX_SITE_ROWS)(self._find_copy_rows)
@@ -103,6 +104,7 @@ class Transfers:
         self, op: str, src: torch.device, dst: torch.device, site: Site, placed: bool, blocks: bool
     ) -> _CopyRows:
         self.any_copy = True
+        self._on_gpu()
         cause = "placement" if placed else "explicit" if op in _COPYING_OPS else "implicit"
         key = CopyKey(label(src), label(dst), cause, site)
         return _CopyRows(

@@ -3,28 +3,38 @@
 import contextlib
 from pathlib import Path
 
+from obsrt.hub.member import Member
 from obsrt.ledger import Ledger
 from obsrt.patches import Patches
 from obsrt.placement.placer import Placer
 from obsrt.probe.base import Probe, Services
 from obsrt.probe.choose import start_probe
+from obsrt.probe.collectives import Collectives
 from obsrt.probe.compiled import watching_compiled_code
 from obsrt.probe.device_time import DeviceTimer
+from obsrt.probe.gauges import Gauges
 from obsrt.probe.transfers import Transfers
 from obsrt.probe.waits import LoaderWatch, watch_synchronize
 from obsrt.settings import Settings
 
 
 def watch(
-    settings: Settings, library: Path | None, ledger: Ledger, cleanup: contextlib.ExitStack
-) -> Probe:
+    settings: Settings,
+    library: Path | None,
+    ledger: Ledger,
+    member: Member,
+    cleanup: contextlib.ExitStack,
+) -> tuple[Probe, Gauges]:
+    gauges = Gauges(ledger, keeps_fresh=member.has_hub)
+    cleanup.callback(gauges.stop)
     loaders, patches = LoaderWatch(ledger), Patches()
     services = Services(
         ledger,
         Placer(ledger, settings.policy),
-        Transfers(ledger, lambda: loaders.loading),
-        DeviceTimer(ledger, settings.device_time_every),
+        Transfers(ledger, lambda: loaders.loading, gauges.start),
+        DeviceTimer(ledger, settings.device_time_every, gauges.start),
         settings.buckets,
+        member.share,
     )
     probe = start_probe(settings, library, services)
     cleanup.callback(probe.stop)
@@ -33,4 +43,7 @@ def watch(
     watch_synchronize(patches, services.transfers)
     services.device_timer.watch_captures(patches)
     cleanup.enter_context(watching_compiled_code(probe))
-    return probe
+    collectives = Collectives(ledger, services.device_timer)
+    cleanup.enter_context(collectives.watching(member.take_rank))
+    gauges.readers += [services.device_timer.read_finished, collectives.read_finished]
+    return probe, gauges

@@ -45,6 +45,14 @@ _SHAPE = {
         }
     ],
     "syncs": [{"op": str, "device": str, "site": str, "calls": int, "seconds": float}],
+    "ranks": [
+        {
+            "rank": str,
+            **dict.fromkeys(("ops", "steps"), int),
+            "step_seconds": (float, None),
+            "collective_seconds": float,
+        }
+    ],
 }
 
 
@@ -90,6 +98,22 @@ def build(snapshot: Snapshot) -> Report:
         ],
         "copies": _rows(snapshot.copies, "calls", "bytes", "seconds"),
         "syncs": _rows(snapshot.syncs, "calls", "seconds"),
+        "ranks": [
+            _rank(name, part)
+            for name, part in sorted(snapshot.ranks.items(), key=lambda x: (len(x[0]), x[0]))
+            if name
+        ],
+    }
+
+
+def _rank(name: str, snapshot: Snapshot) -> Report:
+    timed = snapshot.steps
+    return {
+        "rank": name,
+        "ops": sum(row.count for row in snapshot.ops.values()),
+        "steps": snapshot.steps_ended,
+        "step_seconds": timed.seconds / timed.count if timed.count else None,
+        "collective_seconds": snapshot.collective_wait or 0.0,
     }
 
 
@@ -124,6 +148,7 @@ def load(path: str) -> Report:
                 f"{path} has format version {report['format_version']}, and this obsrt reads "
                 f"version {FORMAT_VERSION}. Upgrade obsrt."
             )
+        report.setdefault("ranks", [])  # the first reports had none
         _check(report, _SHAPE, "")
     except OSError as error:
         raise ObsrtError(f"cannot read {path}: {files.reason(error)}.") from None

@@ -90,9 +90,23 @@ def tables(report: Report) -> list[Table]:
         (*key, f"{calls:,}", size(nbytes), duration(seconds))
         for key, (nbytes, calls, seconds) in sorted(sums.items(), key=lambda item: -item[1][0])
     ]
+    # The rank that waits least in collectives is the one that the others wait for.
+    ranks = [
+        (
+            row["rank"],
+            f"{row['ops']:,}",
+            f"{row['steps']:,}",
+            "-" if row["step_seconds"] is None else duration(row["step_seconds"]),
+            duration(row["collective_seconds"]),
+        )
+        for row in sorted(report["ranks"], key=lambda row: row["collective_seconds"])
+    ]
     return [
         Table(("top ops", "device", "calls", "host time", "mean"), ops, "<<>>>"),
         Table(("copies", "cause", "count", "bytes", "host time"), copies, "<<>>>"),
+        Table(
+            ("ranks, least waiting first", "ops", "steps", "step", "in collectives"), ranks, "<>>>>"
+        ),
     ]
 
 

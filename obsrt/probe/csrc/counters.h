@@ -1,26 +1,28 @@
-// Per-thread latency histograms. The owning thread writes them and any thread may read them.
+// Per-thread latency histograms. The owning thread writes them, and any process may read them.
 // Nothing here is ever freed, so an op in flight cannot outlive what it writes to.
 #pragma once
-
-#include <pthread.h>
 
 #include <atomic>
 #include <cstdint>
 #include <cstdlib>
 
+#include "arena.h"
+#include "labels.h"
+
 namespace obsrt {
 
-// obsrt/snapshot.py states the same limits for the Python probe and the manual.
-constexpr int kBuckets = 16;      // the last is +Inf
-constexpr int kOpSlots = 1024;    // slot 0 is `other`
-constexpr int kDeviceSlots = 64;  // slot 0 is `other`, slot 1 is the CPU
-constexpr int kCpuSlot = 1;
+constexpr int kBuckets = 16;  // the last is +Inf
 
 using Counter = std::atomic<uint64_t>;
 
-// With one writer, a load and a store are exact and need no locked instruction.
+// With one writer it needs no lock. It is one instruction, since the arena may be renewed between
+// any two.
 inline void bump(Counter& counter, uint64_t by = 1) {
-  counter.store(counter.load(std::memory_order_relaxed) + by, std::memory_order_relaxed);
+#if defined(__x86_64__)
+  asm("addq %1, %0" : "+m"(counter) : "er"(by));
+#else
+  counter.fetch_add(by, std::memory_order_relaxed);
+#endif
 }
 
 // Upper bounds in ticks. Unused ones hold INT64_MAX, which ends the search.
@@ -45,14 +47,9 @@ struct Cell {
 class Counters {
  public:
   Cell& cell(int op, int device) {
-    Cell* row = rows_[device].load(std::memory_order_relaxed);
-    if (!row) [[unlikely]] {
-      // Slots are handed out in order of first use, so only the first pages are ever touched.
-      row = static_cast<Cell*>(std::calloc(kOpSlots, sizeof(Cell)));
-      if (!row) return discarded_;
-      rows_[device].store(row, std::memory_order_release);
-    }
-    return row[op];
+    Cell** row = rows_[device];
+    Cell* found = row ? row[op] : nullptr;
+    return found ? *found : add_cell(op, device);
   }
 
   // Counts down the ops on accelerators. True when the next should be timed on its device.
@@ -62,8 +59,6 @@ class Counters {
     return left <= 0;
   }
   mutable std::atomic<int64_t> until_sample = 0;  // a new session resets it
-
-  const Cell* row(int device) const { return rows_[device].load(std::memory_order_acquire); }
 
   static Counters* claim() {
     for (Counters* block = first_.load(); block; block = block->next_) {
@@ -84,7 +79,17 @@ class Counters {
   }
 
  private:
-  std::atomic<Cell*> rows_[kDeviceSlots] = {};
+  [[gnu::cold, gnu::noinline]] Cell& add_cell(int op, int device) {
+    Cell**& row = rows_[device];
+    if (!row) row = new Cell*[kOpSlots]();
+    const std::string key =
+        std::string("[\"") + op_names.name(op) + "\",\"" + device_names.name(device) + "\"]";
+    std::lock_guard lock(labels_mutex);
+    Cell* made = arena.add_row<Cell>("ops", key);
+    return *(row[op] = made ? made : &discarded_);
+  }
+
+  Cell** rows_[kDeviceSlots] = {};
   std::atomic<bool> taken_ = true;
   Counters* next_ = nullptr;
   Cell discarded_ = {};

@@ -17,24 +17,28 @@ NameSet split_words(const char* text) {
   return {std::istream_iterator<std::string>(words), {}};
 }
 
-void set_up_once() {
-  static std::once_flag once;
-  std::call_once(once, [] {
-    calibrate_clock();
-    // A child must not inherit the lock from a thread that is being scraped.
-    auto unlock = [] { labels_mutex.unlock(); };
-    pthread_atfork([] { labels_mutex.lock(); }, unlock, unlock);
-    pthread_atfork(nullptr, nullptr, [] { slow_host_op_ticks = INT64_MAX; });  // loader workers
-  });
+}  // namespace
+
+// Gives the probe the memory for its counts, once, before anything else.
+OBSRT_EXPORT void obsrt_attach(void* memory) {
+  arena.attach(memory);
+  calibrate_clock();
+  arena.set_units_in_a_second(ticks_per_second);
+  // A child must not inherit the lock from a thread that is adding a row.
+  auto unlock = [] { labels_mutex.unlock(); };
+  pthread_atfork([] { labels_mutex.lock(); }, unlock, unlock);
+  pthread_atfork(nullptr, nullptr, [] { slow_host_op_ticks = INT64_MAX; });  // loader workers
 }
 
-}  // namespace
+// Keeps rows from being added while the arena is renewed. The same thread must let go.
+OBSRT_EXPORT void obsrt_hold_arena(bool hold) {
+  hold ? labels_mutex.lock() : labels_mutex.unlock();
+}
 
 // Registers the kernels, in about 20 ms. Returns null, or why it failed.
 OBSRT_EXPORT const char* obsrt_install(const char* host_argument_ops, const char* syncing_ops) {
   static std::string failure;
   try {
-    set_up_once();
     ops_with_host_arguments = split_words(host_argument_ops);
     register_boxed_fallback(registrations);
     register_typed_kernels(registrations);
@@ -70,44 +74,4 @@ OBSRT_EXPORT Operator* obsrt_operator(const char* name) { return &operator_named
 // Makes the calling thread's ops parts of `op`, or of none. Returns the previous one.
 OBSRT_EXPORT Operator* obsrt_set_running(Operator* op) {
   return std::exchange(this_thread().running, op);
-}
-
-struct Reading {
-  const char* op;
-  const char* device;
-  double seconds;
-  uint64_t errors;
-  uint64_t buckets[kBuckets];
-};
-
-// Sums all threads' cells since the library was loaded, without stopping any thread. Writes at
-// most `capacity` readings and returns how many there are. Costs threads x devices x ops in use.
-OBSRT_EXPORT int obsrt_read(Reading* readings, int capacity) {
-  const int ops = op_names.size(), devices = device_names.size();
-  int count = 0;
-  for (int device = 0; device < devices; ++device) {
-    std::vector<const Cell*> rows;
-    Counters::for_each([&](const Counters& counters) {
-      if (const Cell* row = counters.row(device)) rows.push_back(row);
-    });
-    for (int op = 0; op < ops; ++op) {
-      Reading sum{};
-      uint64_t calls = 0, elapsed = 0;
-      for (const Cell* row : rows) {
-        elapsed += row[op].ticks.load(std::memory_order_relaxed);
-        sum.errors += row[op].errors.load(std::memory_order_relaxed);
-        for (int i = 0; i < kBuckets; ++i) {
-          const uint64_t in_bucket = row[op].buckets[i].load(std::memory_order_relaxed);
-          sum.buckets[i] += in_bucket;
-          calls += in_bucket;
-        }
-      }
-      if (calls == 0 || count++ >= capacity) continue;
-      sum.op = op_names.name(op);
-      sum.device = device_names.name(device);
-      sum.seconds = to_seconds(elapsed);
-      readings[count - 1] = sum;
-    }
-  }
-  return count;
 }

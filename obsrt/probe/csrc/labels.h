@@ -8,11 +8,15 @@
 #include <unordered_map>
 #include <vector>
 
-#include "counters.h"
-
 namespace obsrt {
 
-// Guards the tables below. Taken on first use of a name, and never around an op or a callback.
+// obsrt/snapshot.py states the same limits for the Python probe and the manual.
+constexpr int kOpSlots = 1024;    // slot 0 is `other`
+constexpr int kDeviceSlots = 64;  // slot 0 is `other`, slot 1 is the CPU
+constexpr int kCpuSlot = 1;
+
+// Guards the tables below and the arena. Taken on first use of a name, and never around an op or a
+// callback.
 inline std::mutex labels_mutex;
 
 // Names in order of first use. Past `capacity`, every new name gets slot 0.
@@ -30,11 +34,6 @@ class Names {
     if (names_.size() == capacity_) return 0;
     names_.push_back(name);
     return names_.size() - 1;
-  }
-
-  int size() const {
-    std::lock_guard lock(labels_mutex);
-    return names_.size();
   }
 
   const char* name(int slot) const {

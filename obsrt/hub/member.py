@@ -1,0 +1,189 @@
+"""A watched process's side of the hub: it starts or finds one, and hands over its arenas."""
+
+import dataclasses
+import errno
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from obsrt.counts import rows
+from obsrt.errors import ObsrtError
+from obsrt.hub import wire
+from obsrt.messages import say, say_once
+from obsrt.metrics.listening import listen, url_of
+from obsrt.settings import Settings
+from obsrt.snapshot import Build
+
+# It forks at once, so that the program never has it for a child.
+_START = (
+    "import os, sys; os.fork() and os._exit(0); import json; given = json.loads(sys.argv[1]); "
+    "sys.path += given['path']; from obsrt.hub.server import main; main(given)"
+)
+_SAME_FOR_A_HOSTS_RANKS = (
+    "TORCHELASTIC_RUN_ID",
+    "TORCHELASTIC_RESTART_COUNT",
+    "MASTER_ADDR",
+    "MASTER_PORT",
+    "GROUP_RANK",
+)
+
+
+class Role(NamedTuple):
+    hub: str | None = None  # its address, under `obsrt run`
+    is_child: bool = False
+
+
+def _new_address() -> str:
+    return f"obsrt-{os.urandom(12).hex()}"
+
+
+def _siblings() -> int:
+    """How many ranks a launcher has started on this host, if this process is one of them."""
+    count = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return int(count) if count.isdecimal() and "RANK" in os.environ else 0
+
+
+def job_address(settings: Settings) -> str:
+    """The ranks of `torchrun -m obsrt run` arrive at the same one."""
+    import hashlib
+
+    if not _siblings():
+        return _new_address()
+    facts = (os.geteuid(), settings, *map(os.environ.get, _SAME_FOR_A_HOSTS_RANKS))
+    return f"obsrt-{hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]}"
+
+
+class Member:
+    """Without a hub, or once it has lost it, a process still counts for itself."""
+
+    def __init__(self, settings: Settings, role: Role) -> None:
+        self._settings = settings
+        self._address = role.hub or (None if settings.port is None else _new_address())
+        self._siblings = _siblings() if role.hub else 0
+        self._sockets: list[socket.socket] = []
+        self.is_child = role.is_child
+        self.url: str | None = None
+        rank = os.environ.get("RANK", "")
+        self.rank = rank if rank.isdecimal() and "WORLD_SIZE" in os.environ else rows.NO_RANK
+
+    @property
+    def has_hub(self) -> bool:
+        return self._address is not None
+
+    def find_hub(self) -> None:
+        """Unless another rank has, binds the sockets of the hub that `join` starts."""
+        if self._address is None or self.is_child:
+            return
+        try:
+            self._sockets.append(wire.bind(self._address))
+        except OSError as error:
+            if error.errno != errno.EADDRINUSE:
+                self._lose_hub(error)
+                if self._settings.port is not None:
+                    raise ObsrtError(f"cannot start the endpoint's process: {error}") from None
+            return
+        settings = self._settings
+        if settings.port is None:
+            return
+        if settings.tls_cert or settings.tls_key or settings.token_file:
+            from obsrt.metrics.access import read_access
+
+            read_access(settings)  # to fail here, where the program can still be stopped
+        self._sockets.append(listen(settings.host, settings.port))
+        self.url = url_of(self._sockets[1], is_tls=bool(settings.tls_cert))
+        if settings.token_file and not settings.tls_cert and "//127." not in self.url:
+            say("warning: without tls_cert, the endpoint's token crosses the network in the clear.")
+
+    def join(self, build: Build) -> None:
+        is_first = bool(self._sockets)
+        if is_first:
+            self._start_hub(build)
+        answered = not is_first and not self.is_child
+        answer = self._send({"do": "join", "leads": not self.is_child}, answered=answered)
+        if answer:
+            self.url = answer["url"]
+        elif self.url:
+            say(f"metrics at {self.url}/metrics, live page at {self.url}/")
+
+    def forked(self) -> None:
+        self.is_child = True
+        if not self._settings.children:
+            self._address = None
+
+    def share(self, renew: Callable[[bool], int | None]) -> None:
+        try:
+            descriptor = renew(self.has_hub)
+        except OSError as error:
+            self._lose_hub(error)
+            return
+        if descriptor is not None:
+            self._send({"do": "share"}, descriptor)
+            os.close(descriptor)
+
+    def take_rank(self, rank: int) -> None:
+        if self.rank == rows.NO_RANK:
+            self.rank = str(rank)
+            self._send({"do": "rank"})
+
+    def leave(self) -> tuple[bool, dict[str, rows.Rows] | None]:
+        """Whether the job's outputs are this process's to write, and all ranks' rows if so."""
+        if self._sockets:  # the hub never started
+            self._close_sockets()
+            self._address = None
+        if self.is_child:
+            return False, None
+        answer = self._send({"do": "leave"}, answered=True)
+        if answer is None:
+            return True, None
+        return answer["is_last"], rows.from_json(answer["rows"])
+
+    def _start_hub(self, build: Build) -> None:
+        package_parent = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+        given = {
+            "path": [*(each for each in sys.path if os.path.isabs(each)), package_parent],
+            "settings": dataclasses.asdict(self._settings),
+            "sockets": [each.fileno() for each in self._sockets],
+            "build": build,
+            "first": os.getpid(),
+            "leaders": self._siblings or 1,
+            "launcher": os.getppid(),
+        }
+        outputs = self._settings.metrics_file, self._settings.report
+        try:
+            subprocess.run(
+                [sys.executable, "-I", "-S", "-c", _START, json.dumps(given)],
+                stdin=subprocess.DEVNULL,
+                stdout=None if "/dev/stdout" in outputs else subprocess.DEVNULL,
+                pass_fds=[each.fileno() for each in self._sockets],
+                start_new_session=True,  # out of reach of Ctrl-C
+            )
+        except OSError as error:
+            self._lose_hub(error)
+            self.url = None
+        self._close_sockets()
+
+    def _close_sockets(self) -> None:
+        while self._sockets:
+            self._sockets.pop().close()
+
+    def _send(self, message: Any, descriptor: int | None = None, answered: bool = False) -> Any:
+        if self._address is None:
+            return None
+        about = {"rank": self.rank, "parent": os.getppid()}
+        try:
+            return wire.send(self._address, {**message, **about}, descriptor, answered)
+        except (OSError, ValueError) as error:
+            # A child that outlives its job finds no hub, and has nothing to say about that.
+            if self.is_child and isinstance(error, ConnectionError):
+                self._address = None
+                return None
+            self._lose_hub(error)
+            return None
+
+    def _lose_hub(self, error: Exception) -> None:
+        self._address = None
+        say_once(f"process {os.getpid()} is not part of the endpoint's figures: {error!r}")

@@ -1,0 +1,67 @@
+"""What a job leaves when it ends: its files, its push, and its summary."""
+
+import os
+import socket
+
+from obsrt import files
+from obsrt.messages import say
+from obsrt.settings import Settings
+from obsrt.snapshot import Snapshot
+from obsrt.text import scheme_of
+
+PUSH_SECONDS = 10
+
+
+def check_outputs(settings: Settings) -> None:
+    for name, path in (("metrics_file", settings.metrics_file), ("report", settings.report)):
+        if path and scheme_of(path):
+            from obsrt.io.filesystems import check_scheme
+
+            check_scheme(name, path, settings.plugins)
+        elif path:
+            files.check_writable(name, path)
+
+
+def write_outputs(settings: Settings, snapshot: Snapshot, with_summary: bool) -> None:
+    from obsrt.report import document
+    from obsrt.report.summary import summary
+
+    # A job's hosts often share a file system, so only that of rank 0 takes the name as it is.
+    first = min((int(rank) for rank in snapshot.ranks if rank.isdecimal()), default=0)
+    node = f"rank{first}" if first else ""
+    if settings.metrics_file:
+        from obsrt.metrics.collector import render
+
+        _write(settings, settings.metrics_file, render(snapshot), node)
+    if settings.report:
+        _write(settings, settings.report, document.dumps(snapshot).encode(), node)
+    if settings.push_url:
+        _push(settings.push_url, snapshot)
+    if with_summary and settings.summary:
+        say(summary(document.build(snapshot)))
+
+
+def _write(settings: Settings, path: str, content: bytes, node: str) -> None:
+    if scheme_of(path):
+        from obsrt.plugins.loading import load_installed
+
+        load_installed(settings)
+    if node and not path.startswith("/dev/"):
+        stem, suffix = os.path.splitext(path)
+        path = f"{stem}.{node}{suffix}"
+    try:
+        files.write_atomically(path, content)
+    except OSError as error:
+        say(f"could not write {path}: {files.reason(error)}")
+
+
+def _push(url: str, snapshot: Snapshot) -> None:
+    from prometheus_client import push_to_gateway
+
+    from obsrt.metrics.collector import SnapshotCollector
+
+    group = {"instance": socket.gethostname(), **dict(snapshot.labels)}
+    try:
+        push_to_gateway(url, "obsrt", SnapshotCollector(lambda: snapshot), group, PUSH_SECONDS)
+    except Exception as error:
+        say(f"could not push to {url}: {error}")

@@ -1,0 +1,190 @@
+"""A context with real `obsrt worker` processes."""
+
+import contextlib
+import itertools
+import signal
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from counts import line, sample, total
+from processes import OBSRT, announced_port, background, free_port, get, run, wait_for
+
+import obsrt
+
+TASKS = ["/job:worker/task:0/device:CPU:0", "/job:worker/task:1/device:CPU:0"]
+A, B = torch.arange(4.0).view(2, 2), torch.eye(2) * 3
+gate_is_open = threading.Event()
+
+
+@torch.library.custom_op("remote::gate", mutates_args=())
+def gate(x: torch.Tensor) -> torch.Tensor:
+    gate_is_open.wait(60)
+    return x.clone()
+
+
+@contextlib.contextmanager
+def cluster(directory, *options, **join):
+    address = f"127.0.0.1:{free_port()}"
+    command = [*OBSRT, "worker", "--cluster", address, *options, "--task"]
+    with contextlib.ExitStack() as stack:
+        workers = [
+            stack.enter_context(background(*command, task, log=directory / f"log{task}"))
+            for task in range(2)
+        ]
+        with obsrt.Context() as context:
+            context.join_cluster({"worker": 2}, address, **join)
+            context.workers = workers
+            yield context
+        for worker in workers:
+            assert worker.wait(60) in (0, -signal.SIGKILL)
+
+
+class TestWithLivingWorkers:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def context(tmp_path_factory):
+        directory = tmp_path_factory.mktemp("workers")
+        with cluster(directory, "--simulate-gpus=1") as context:
+            context.register_function(obsrt.function(lambda a, b: a @ b, outputs=1), "product")
+            context.port = announced_port(context.workers[1], directory / "log1")
+            yield context
+
+    @pytest.mark.parametrize(
+        ("is_async", "name", "is_remote", "is_pending", "stays_remote"),
+        list(itertools.product([False, True], ["aten::mm", "product"], *[[False, True]] * 3)),
+    )
+    def test_silent_copies(self, context, is_async, name, is_remote, is_pending, stays_remote):
+        """One input is here and one on task 1. The op is here or on task 0."""
+        place = TASKS[0] if is_remote else "cpu"
+        slow = obsrt.Executor()
+        gate_is_open.clear() if is_pending else gate_is_open.set()
+        with obsrt.start(port=None) as session:
+            with context.using(slow):
+                (gated,) = context.execute("remote::gate", B)
+                far = gated.copy_to(TASKS[1])
+            if not is_pending:
+                slow.wait()
+            assert far.is_ready != is_pending
+            if not is_async:
+                threading.Timer(0.05, gate_is_open.set).start()
+            with context.using(obsrt.Executor() if is_async else None):
+                (result,) = context.execute(name, A, far, device=place)
+                result = result.copy_to(TASKS[0] if stays_remote else "cpu")
+                assert not (is_async and is_pending and result.is_ready)
+                gate_is_open.set()
+                context.async_wait()
+            assert ("job:worker" in result.backing_device) == stays_remote
+            copied = {
+                key[:2]: row.bytes
+                for key, row in session.snapshot().copies.items()
+                if key.cause == "placement"
+            }
+        to = "worker:0/cpu" if is_remote else "cpu"
+        assert copied == {("worker:1/cpu", to): 16, **({("cpu", to): 16} if is_remote else {})}
+        assert total(session, "copies", cause="explicit") == 1 + (is_remote != stays_remote)
+        assert result.tensor().equal(A @ B) and "task:1" in far.device
+
+    def test_results_stay_remote_until_asked_for_and_ops_follow_them(self, context):
+        assert [x.name for x in context.devices() if "task:1" in x.name] == [
+            f"/job:worker/replica:0/task:1/device:{kind}:0" for kind in ("CPU", "GPU")
+        ]
+        context.register_function(lambda x, by: (x.sinh() * by, x.sum()), "pair")
+        x = context.copy(A, "/job:worker/task:1/device:GPU")
+        with obsrt.start(port=None) as session:
+            scaled, summed = context.execute("pair", x, by=2)
+            context.execute("aten::add_", scaled, summed)
+            assert (scaled.shape, scaled.dtype, scaled.device) == ((2, 2), A.dtype, x.device)
+            assert total(session, "copies") == 0
+            torch.testing.assert_close(scaled.tensor(), A.sinh() * 2 + 6)
+        assert total(session, "copies", "bytes", src="worker:1/sim:0", site=line(-1)) == 16
+        scrape = get(f"http://127.0.0.1:{context.port}/metrics")
+        assert (
+            sample(scrape, "obsrt_op_duration_seconds_count", op="aten::sinh", device="sim:0") == 1
+        )
+
+    def test_the_policy_decides_on_inputs_from_another_task(self, context, capsys):
+        floats, ints = context.copy(A, TASKS[1]), context.copy(A.int(), TASKS[1])
+        with obsrt.start(port=None) as session:
+            for policy, handle, device in itertools.product(
+                ["explicit", "silent_for_int32", "warn"], [floats, ints], [TASKS[0], "cpu"]
+            ):
+                is_copied = policy == "warn" or (policy, handle) == ("silent_for_int32", ints)
+                refusal = pytest.raises(obsrt.PlacementError, match="input is on worker:1/cpu")
+                with (
+                    context.thread_policy(policy),
+                    contextlib.nullcontext() if is_copied else refusal,
+                ):
+                    context.execute("aten::neg", handle, device=device)
+        assert (total(session, "errors"), total(session, "warnings")) == (6, 4)
+        assert capsys.readouterr().err.count("warning: aten::neg runs on") == 1
+
+    def test_remote_memory_is_freed_with_its_handle(self, context):
+        device = next(x for x in context.devices() if "worker/replica:0/task:0" in x.name)
+        (large,) = context.execute("aten::zeros", size=[2**20], device=TASKS[0])
+        assert device.bytes_held >= 2**22
+        del large
+        wait_for(lambda: device.bytes_held < 2**22, "the worker to free it")
+
+    def test_mistakes_get_their_own_errors_and_the_worker_goes_on(self, context):
+        far = context.copy(A, TASKS[0])
+        lock = threading.Lock()
+        context.register_function(lambda x: lock and x, "unsendable")
+        for error, message, call in [
+            (RuntimeError, "must match the size", ("aten::add", far, torch.ones(3))),
+            (obsrt.DeviceError, "cannot be sent", ("unsendable", far)),
+            (obsrt.DeviceError, "gradients do not", ("aten::add", far, A.clone().requires_grad_())),
+        ]:
+            with pytest.raises(error, match=message):
+                context.execute(*call)
+        with pytest.raises(obsrt.DeviceError, match="must run on that task"):
+            context.execute("aten::add_", far, 1, device=TASKS[1])
+        with pytest.raises(obsrt.DeviceError, match="no device matches /job:worker/task:7"):
+            context.copy(A, "/job:worker/task:7")
+        assert far.tensor().equal(A)
+
+    def test_every_socket_is_on_loopback(self, context):
+        listening = {
+            fields[9]: fields[1].partition(":")[0]
+            for table in Path("/proc/net").glob("tcp*")
+            for fields in map(str.split, table.read_text().splitlines()[1:])
+            if fields[3] == "0A"
+        }
+        for pid in ["self", *(each.pid for each in context.workers)]:
+            links = [each for each in Path(f"/proc/{pid}/fd").iterdir() if each.exists()]
+            inodes = [str(each.readlink()).removeprefix("socket:[")[:-1] for each in links]
+            assert {listening[each] for each in inodes if each in listening} == {"0100007F"}
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_a_dead_worker_is_named_and_the_others_go_on(tmp_path, how):
+    with cluster(tmp_path, timeout=4) as context:
+        lost, kept = context.copy(A, TASKS[1]), context.copy(A, TASKS[0])
+        context.workers[1].send_signal(how)
+        for work in (lambda: context.execute("aten::add", kept, lost), lost.tensor):
+            with pytest.raises(obsrt.WorkerError, match="worker /job:worker/task:1 is lost"):
+                work()
+        assert not lost.is_healthy
+        assert context.execute("aten::neg", kept)[0].tensor().equal(-A)
+        context.workers[1].kill()
+
+
+def test_a_worker_that_never_comes_and_a_context_that_never_does_are_named():
+    address = f"127.0.0.1:{free_port()}"
+    with pytest.raises(obsrt.WorkerError, match="/job:ps/task:0 did not join"):
+        obsrt.Context().join_cluster({"ps": 1}, address, join_timeout=0.2)
+    result = run(*OBSRT, "worker", "--task=0", "--cluster", address, "--wait=0")
+    assert result.returncode == 2 and f"no context opened a cluster at {address}" in result.stderr
+
+
+def test_a_worker_ends_when_its_context_is_killed(tmp_path):
+    address, log = f"127.0.0.1:{free_port()}", tmp_path / "log"
+    source = (
+        f"import obsrt, os; obsrt.Context().join_cluster({{'worker': 1}}, '{address}'); os._exit(9)"
+    )
+    with background(*OBSRT, "worker", "--task=0", "--cluster", address, log=log) as worker:
+        subprocess.run([OBSRT[0], "-c", source], timeout=120)
+        assert worker.wait(60) == 1
+    assert f"the context at {address} is gone" in log.read_text()
