@@ -84,8 +84,9 @@ def serve(series, hosts, stack):
                 body = present[tick] if scrapes[host] else past
                 for local in range(RANKS_ON_A_HOST):
                     body = body.replace(f'"@{local}"', f'"{host * RANKS_ON_A_HOST + local}"')
-                self.send_response(200), self.end_headers(), self.wfile.write(body.encode())
-                scrapes[host] += 1
+                with contextlib.suppress(ConnectionError):  # timed out: it is sent again
+                    self.send_response(200), self.end_headers(), self.wfile.write(body.encode())
+                    scrapes[host] += 1
 
             def log_message(self, *details):
                 pass
@@ -140,12 +141,8 @@ def main():
         resident, count = (
             float(own[x]) for x in ("process_resident_memory_bytes", "prometheus_tsdb_head_series")
         )
-        print(
-            f"{count:,.0f} series in {resident / 2**30:.1f} GiB, {resident / args.ranks / 2**20:.1f} MiB a rank"
-        )
-        print(
-            *(f"{k} {v}" for k, v in own.items() if "rule_group_last_duration" in k and k[0] != "#")
-        )
+        rules = next(v for k, v in own.items() if k.startswith("prometheus_rule_group_last_dur"))
+        print(f"{count:,.0f} series in {resident / 2**30:.1f} GiB; rules take {float(rules):.1f} s")
         print(f"{os.cpu_count()} cores")
     return None
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import re
 import signal
 import subprocess
 import threading
@@ -10,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from counts import line, sample, total
-from processes import OBSRT, announced_port, background, free_port, get, run, wait_for
+from processes import OBSRT, ROOT, announced_port, background, free_port, get, run, wait_for
 
 import obsrt
 
@@ -188,3 +189,13 @@ def test_a_worker_ends_when_its_context_is_killed(tmp_path):
         subprocess.run([OBSRT[0], "-c", source], timeout=120)
         assert worker.wait(60) == 1
     assert f"the context at {address} is gone" in log.read_text()
+
+
+def test_the_manuals_example_runs(tmp_path):
+    (source,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "remote.md").read_text())
+    with (
+        background(*OBSRT, "worker", "--task=0", log=tmp_path / "log0"),
+        background(*OBSRT, "worker", "--task=1", log=tmp_path / "log1") as second,
+    ):
+        exec(source, {})
+        assert second.wait(60) == 0

@@ -93,8 +93,8 @@ BOARD = Board(
             Box(17, 18, 3, 6, 5),
             "Memory in use",
             "percentunit",
-            {"{{instance}} {{device}}": f"max by (instance, device) ({_MEMORY_SHARE})"},
-            f"Tensors as a share of each device's memory. Above {thresholds.MEMORY_SHARE:.0%} an "
+            {"{{instance}} {{device}}": q.top(f"max by (instance, device) ({_MEMORY_SHARE})", 16)},
+            f"Memory in tensors, on the fullest devices. Above {thresholds.MEMORY_SHARE:.0%} an "
             "allocation may fail: shrink the batch. A steady climb is a leak, often of a loss "
             "that was kept without detach().",
         ),
