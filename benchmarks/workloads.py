@@ -1,5 +1,8 @@
 """The work that the benchmarks time. Each function sets up, and returns one timed unit."""
 
+import importlib.util
+import threading
+
 import torch
 from torch import nn
 
@@ -38,6 +41,20 @@ def tiny_add(device):
     return _repeated(5000, torch.add, torch.ones(4, device=device), torch.ones(4, device=device))
 
 
+def tiny_add_on_8_threads(device):
+    adds = [_repeated(1000, torch.add, *torch.ones(2, 4, device=device)) for _ in range(8)]
+
+    def together():
+        threads = [threading.Thread(target=each) for each in adds]
+        for each in threads:
+            each.start()
+        for each in threads:
+            each.join()
+
+    together.calls = 8000
+    return together
+
+
 def view(device):
     return _repeated(5000, torch.ones(4, device=device).view, 2, 2)
 
@@ -61,6 +78,16 @@ def distilgpt2_generate(device):
     return _repeated(1, lambda: model.generate(**tokens, **options))
 
 
+def resnet18_step(device):
+    import timm
+
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).to(device).train()
+    images, labels = torch.randn(4, 3, 96, 96, device=device), torch.arange(4, device=device)
+    return _repeated(
+        1, _training(model, lambda: nn.functional.cross_entropy(model(images), labels))
+    )
+
+
 def tiny_upload(device):
     return _repeated(1000, torch.ones(4).to, device)
 
@@ -69,5 +96,22 @@ def item(device):
     return _repeated(1000, torch.ones((), device=device).item)
 
 
-ON_ANY_DEVICE = (tiny_add, view, small_transformer_step, distilgpt2_step, distilgpt2_generate)
+def graph_replay(device):
+    model = nn.TransformerEncoderLayer(32, 2, 64, batch_first=True).to(device).requires_grad_(False)
+    batch, graph = torch.randn(2, 8, 32, device=device), torch.cuda.CUDAGraph()
+    model(batch)
+    with torch.cuda.graph(graph):
+        model(batch)
+    return _repeated(200, graph.replay)
+
+
+def available(workloads):
+    """timm needs torchvision, and so PyPI's build of torch."""
+    has_timm = importlib.util.find_spec("timm")
+    return [each for each in workloads if has_timm or each is not resnet18_step]
+
+
+MODELS = (small_transformer_step, distilgpt2_step, distilgpt2_generate, resnet18_step)
+ON_ANY_DEVICE = (tiny_add, view, tiny_add_on_8_threads, *MODELS)
 ON_AN_ACCELERATOR = (tiny_upload, item)
+ON_CUDA = (graph_replay,)

@@ -10,7 +10,7 @@ import sys
 from typing import NoReturn
 
 from obsrt.errors import ObsrtError
-from obsrt.hub.member import Role, job_address
+from obsrt.hub.address import Role, job_address
 from obsrt.messages import pin_stream, say
 from obsrt.settings import Settings
 

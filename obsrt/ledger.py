@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 from obsrt import snapshot as s
 from obsrt.counts.arena import NANOSECONDS, Arena
 from obsrt.counts.tables import TABLES, encode
+from obsrt.settings import Settings
 from obsrt.snapshot import Single
 
 Key = TypeVar("Key")
@@ -117,7 +118,11 @@ class Ledger:
 
     def end_step(self, seconds: float | None) -> None:
         with _lock:
-            self.count(self._steps_ended)
+            self._steps_ended[1] += 1
             self.round += 1
         if seconds is not None:
             self.steps.observe(seconds)
+
+
+nobodys_ledger = Ledger(Settings.buckets, Settings.step_buckets)
+"""Takes the counts that are made while no session runs."""

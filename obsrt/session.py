@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -15,9 +16,10 @@ from obsrt.counts import rows
 from obsrt.devices import sim
 from obsrt.devices.memory import host_memory
 from obsrt.errors import ObsrtError
-from obsrt.hub.member import Member, Role
+from obsrt.hub.address import Role
+from obsrt.hub.member import Member
 from obsrt.installed import AfterImport, find_torch
-from obsrt.ledger import Ledger
+from obsrt.ledger import Ledger, nobodys_ledger
 from obsrt.messages import harmless, say
 from obsrt.outputs import check_outputs, write_outputs
 from obsrt.probe.build import SIMULATOR, ensure_built
@@ -36,7 +38,6 @@ if TYPE_CHECKING:
 
 _lock = threading.RLock()
 _current: Session | None = None
-nobodys_ledger = Ledger(Settings.buckets, Settings.step_buckets)
 
 
 class Session:
@@ -201,6 +202,11 @@ class Session:
     @harmless
     def _at_exit(self) -> None:
         self._stop(at_exit=True)
+        # Python forgets an unhandled Ctrl-C, which decides its exit status, at any later `exec`,
+        # such as one in an import. Raising it in another reminds it.
+        if getattr(sys, "last_type", None) is KeyboardInterrupt and not hasattr(sys, "ps1"):
+            with contextlib.suppress(KeyboardInterrupt):
+                exec("raise KeyboardInterrupt")
 
 
 def _after_fork() -> None:

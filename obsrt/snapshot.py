@@ -208,6 +208,7 @@ class Snapshot:
     gpus: Mapping[Gpu, int] = field(default_factory=dict)
     collective_bytes: Mapping[CollectiveKey, Tally] = field(default_factory=dict)
     collective_durations: Mapping[CollectiveKey, Histogram] = field(default_factory=dict)
+    overhead: float = 0.0  # seconds, estimated
     collective_wait: float | None = None
     labels: tuple[tuple[str, str], ...] = ()
     ranks: Mapping[str, Snapshot] = field(default_factory=dict)

@@ -1,61 +1,77 @@
-"""PyTorch's own op samples, scattered over devices under `silent`, give the CPU's results."""
+"""PyTorch's own samples are the judge. `--all-ops` runs all of them, and `-s` shows the counts."""
 
-import itertools
-import random
+from collections import Counter
 
 import pytest
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from databases import difference, entries, outcome, tensors_in
 
-SLICE = 60
-SAMPLES = 6
-# Uninitialised results, CUDA-only kernels, a layout that is not simulated, and reads past a view.
-LEFT_OUT = ("empty", "jiterator", "to_sparse", "partial_views")
+pytestmark = pytest.mark.filterwarnings("ignore")
 
-
-def call(op, sample, gpu, on_gpu):
-    """The op's result, and its arguments afterwards, which shows any undeclared write."""
-    leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
-    positions = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
-    for position in positions:
-        leaves[position] = leaves[position].clone()
-    for position in positions[on_gpu]:
-        leaves[position] = leaves[position].to(gpu)
-    first, args, kwargs = tree_unflatten(leaves, structure)
-    torch.manual_seed(0)
-    return op(first, *args, **kwargs), [leaves[position] for position in positions]
+UNINITIALISED = "its result is uninitialised memory"
+ALWAYS_LEFT_OUT = dict.fromkeys(
+    "empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split(),
+    UNINITIALISED,
+)
+NOT_SCATTERED = {}
 
 
-@pytest.mark.filterwarnings("ignore")
+def sweep(request, judge, left_out):
+    """`judge` gives each of an entry's samples a difference, None, or a reason to leave it out."""
+    everything, counts, failures = request.config.getoption("--all-ops"), Counter(), {}
+    for entry in entries(everything):
+        if entry.name in left_out:
+            counts[left_out[entry.name]] += len(entry.cases(everything))
+            continue
+        for verdict in judge(lambda entry=entry: entry.cases(everything)):
+            counts[
+                verdict if isinstance(verdict, Reason) else "failed" if verdict else "passed"
+            ] += 1
+            if verdict and not isinstance(verdict, Reason):
+                failures.setdefault(entry.name, []).append(verdict)
+    print(
+        f"\n{request.node.name}:", *(f"\n  {count:6} {why}" for why, count in counts.most_common())
+    )
+    assert not failures, "\n".join(f"{k} ({len(v)}): {v[0]:.200}" for k, v in failures.items())
+    assert counts["passed"] > 400
+
+
+class Reason(str):
+    pass
+
+
+def test_values_gradients_and_exceptions_are_identical(watch, request):
+    def judge(cases):
+        expected, again = [outcome(case) for case in cases()], cases()
+        with watch(policy="warn"):
+            actual = [outcome(case) for case in again]
+        return [difference(*pair, rtol=0, atol=0) for pair in zip(actual, expected, strict=True)]
+
+    sweep(request, judge, ALWAYS_LEFT_OUT)
+
+
 def test_scattered_samples_give_the_cpus_results(watch, kind, request):
     if kind != "sim":
         pytest.skip("CUDA's kernels draw and round differently")
-    from torch.testing._internal.common_methods_invocations import op_db
+    patterns = [["sim:0"] * 3, ["sim:0", "cpu", "cpu"], ["cpu", "sim:0", "sim:1"]]
 
-    ops = [
-        op
-        for op in op_db
-        if torch.float32 in op.supported_dtypes("cpu")
-        and not any(word in op.full_name for word in LEFT_OUT)
-    ]
-    if not request.config.getoption("--all-ops"):
-        ops = [op for op in ops if "norm" in op.name] + random.Random(0).sample(ops, SLICE)
-    cases = [
-        (op, sample, call(op, sample, "cpu", slice(0)))
-        for op in ops
-        for sample in itertools.islice(op.sample_inputs("cpu", torch.float32), SAMPLES)
-        if getattr(sample.input, "layout", torch.strided) == torch.strided
-    ]
-    with watch(policy="silent"):
-        for (op, sample, expected), on_gpu in itertools.product(
-            cases, [slice(None), slice(1), slice(1, None)]
-        ):
-            torch.testing.assert_close(
-                call(op, sample, "sim:0", on_gpu),
-                expected,
-                check_device=False,
-                equal_nan=True,
-                rtol=1e-3,
-                atol=1e-4,
-                msg=lambda text, op=op: f"{op.full_name}: {text}",
-            )
+    def scattering(first, *others):
+        return lambda xs: [x.to(others[i % 2] if i else first) for i, x in enumerate(xs)]
+
+    def verdict(case):
+        expected = outcome(case, place=list)
+        if isinstance(expected, type):
+            return Reason("it raises on the CPU too")
+        if any(each.layout != torch.strided for each in tensors_in(case.arguments)):
+            return Reason("sparse tensors are not simulated")
+        actual = (outcome(case, scattering(*pattern)) for pattern in patterns)
+        return next(
+            filter(None, (difference(x, expected, rtol=1e-3, atol=1e-4) for x in actual)), None
+        )
+
+    def judge(cases):
+        samples = cases()
+        with watch(policy="silent"):
+            return list(map(verdict, samples))
+
+    sweep(request, judge, {**ALWAYS_LEFT_OUT, **NOT_SCATTERED})

@@ -1,27 +1,30 @@
 """The `obsrt` command. Each subcommand is a module with `configure(parser)` and `main(args)`."""
 
 import argparse
+import importlib
+import sys
 from collections.abc import Sequence
 
-from obsrt.cli import build, checkpoint, dashboards, demo, diff, doctor, report, run, top, worker
 from obsrt.cli.options import Parser
 from obsrt.errors import ObsrtError
 from obsrt.messages import say
 from obsrt.version import __version__
 
-_COMMANDS = (run, demo, top, report, diff, checkpoint, worker, dashboards, doctor, build)
+_COMMANDS = "run demo top report diff checkpoint worker dashboards doctor build".split()
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = Parser(prog="obsrt", description="See and control where every PyTorch op runs.")
     parser.add_argument("--version", action="version", version=f"obsrt {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in _COMMANDS:
-        name = module.__name__.rpartition(".")[2]
+    words = sys.argv[1:] if argv is None else argv
+    # Only the one that is named, since `obsrt run` would start later for each of the others.
+    for name in [each for each in _COMMANDS if each in words[:1]] or _COMMANDS:
+        module = importlib.import_module(f"obsrt.cli.{name}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(main=module.main)
         module.configure(command)
-    args: argparse.Namespace = parser.parse_args(argv)
+    args: argparse.Namespace = parser.parse_args(words)
     try:
         return int(args.main(args))
     except ObsrtError as error:

@@ -1,6 +1,7 @@
 """A block of counters that one process writes and another may read. csrc/arena.h writes one too.
 
-    header   int64s: bytes of keys in use, counters in use, time units in a second
+    header   int64s: bytes of keys in use, counters in use, time units in a second, and
+             the picoseconds that the probe adds to an op
     keys     a line of JSON for each row: [its first counter, its table, its key]
     values   int64 counters
 
@@ -18,7 +19,7 @@ KEY_BYTES = 16 * 2**20
 VALUE_BYTES = 64 * 2**20
 NANOSECONDS = 10**9
 
-_KEYS_USED, _VALUES_USED, _UNITS = range(3)
+_KEYS_USED, _VALUES_USED, _UNITS, _OP_COST = range(4)
 _VALUES_START = HEADER_BYTES + KEY_BYTES
 _SIZE = _VALUES_START + VALUE_BYTES
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
@@ -47,6 +48,15 @@ class Arena:
     @property
     def units_in_a_second(self) -> int:
         return self._header[_UNITS]
+
+    @property
+    def op_cost(self) -> float:
+        """In seconds."""
+        return self._header[_OP_COST] / 1e12
+
+    @op_cost.setter
+    def op_cost(self, seconds: float) -> None:
+        self._header[_OP_COST] = int(seconds * 1e12)
 
     def add_row(self, table: str, key: Any, width: int) -> memoryview:
         """The caller holds a lock. When the arena is full, the row counts for nobody."""

@@ -3,7 +3,6 @@
 import functools
 import json
 import operator
-import threading
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -26,23 +25,24 @@ def _parse(text: bytes) -> tuple[RowKey, int]:
     return (table, decode(table, fields)), TABLES[table].layout.value
 
 
+def _place(line: bytes) -> tuple[RowKey, int, int]:
+    first, _, rest = line[1:].partition(b",")
+    key, width = _parse(rest)
+    return key, int(first), int(first) + width
+
+
 class Reader:
     def __init__(self, arena: Arena) -> None:
         self._arena = arena
-        self._places: list[tuple[RowKey, int, int]] = []
-        self._read = 0
-        self._lock = threading.Lock()
+        # Replaced whole, so that it needs no lock, which a fork might copy while it is held.
+        self._known: tuple[int, list[tuple[RowKey, int, int]]] = 0, []
 
     def rows(self) -> Rows:
         """Without those in which nothing was counted."""
-        with self._lock:
-            lines = self._arena.lines_from(self._read)
-            for line in lines.splitlines():
-                start, _, rest = line[1:].partition(b",")
-                key, width = _parse(rest)
-                self._places.append((key, int(start), int(start) + width))
-            self._read += len(lines)
-            places = list(self._places)
+        read, places = self._known
+        if lines := self._arena.lines_from(read):
+            places = [*places, *map(_place, lines.splitlines())]
+            self._known = read + len(lines), places
         values, rows = self._arena.values, Rows()
         for key, first, end in places:
             row = values[first:end].tolist()
@@ -51,7 +51,9 @@ class Reader:
         if (units := self._arena.units_in_a_second) != NANOSECONDS:
             for row in rows.values():
                 row[0] = row[0] * NANOSECONDS // units
-        return rows
+        ops = sum(sum(row[2:]) for (table, _), row in rows.items() if table == "ops")
+        cost = int(ops * self._arena.op_cost * NANOSECONDS)
+        return add_to(rows, [(("tally", Single("overhead")), [cost, 0, 0, 0, 0])] * bool(cost))
 
 
 def is_gauge(key: RowKey) -> bool:
@@ -107,6 +109,7 @@ def snapshot_of(
             steps_ended=tallies.get(Single("steps_ended"), Tally()).calls,
             queue_depth=gauges.get(Single("queue_depth"), 0),
             queue_waits=histograms.get(Single("queue_waits")),
+            overhead=tallies.get(Single("overhead"), Tally()).seconds,
             collective_wait=waits.seconds if waits else None,
             op_errors={
                 key: row[1] for (name, key), row in rows.items() if name == "ops" and row[1]

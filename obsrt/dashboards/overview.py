@@ -11,6 +11,7 @@ _IN_USE = q.series(m.DEVICE_MEMORY, where='state=~"allocated|resident"')
 _CAPACITY = q.series(m.DEVICE_MEMORY, where='state="total"')
 _MEMORY_SHARE = f"{_IN_USE} / ignoring(state) {_CAPACITY}"
 _WAITING = q.rate(m.DATA_WAIT, by="instance, rank")
+_PROCESS = "job, instance, rank"
 _BUILD = "instance, version, torch, probe"
 
 BOARD = Board(
@@ -31,7 +32,7 @@ BOARD = Board(
             Box(11, 4, 0, 4, 3),
             "Step time",
             "s",
-            q.while_alive(q.mean(m.ALL_STEP_DURATION)),
+            q.while_alive(q.mean(m.POOLED_STEP_DURATION)),
             "The mean step. If it is not measured, the run has stalled or has no optimizer: a "
             "server marks its steps with obsrt.step().",
         ),
@@ -82,8 +83,8 @@ BOARD = Board(
             "Step time",
             "s",
             {
-                "mean": q.while_alive(q.mean(m.ALL_STEP_DURATION)),
-                "p90": q.while_alive(q.quantile(0.9, m.ALL_STEP_DURATION)),
+                "mean": q.while_alive(q.mean(m.POOLED_STEP_DURATION)),
+                "p90": q.while_alive(q.quantile(0.9, m.POOLED_STEP_DURATION)),
             },
             "Time from one step to the next. If it rises, see which of the other panels rose "
             "with it. A p90 far above the mean points to periodic logging or saving.",
@@ -130,7 +131,13 @@ BOARD = Board(
                     "short",
                     f"sum by ({_BUILD}) ({q.series(m.BUILD_INFO)} "
                     f"* on(job, instance, rank) group_left() {q.series(m.FOLDED)})",
-                )
+                ),
+                Column(
+                    "Time in obsrt, worst rank",
+                    "percentunit",
+                    f"max by ({_BUILD}) ({q.series(m.BUILD_INFO)} "
+                    f"* on(job, instance, rank) group_left() {q.rate(m.OVERHEAD, by=_PROCESS)})",
+                ),
             ],
             "The python probe slows a program down: install a compiler and run obsrt build. "
             "Folded events were counted under the label other, because a cap was reached.",

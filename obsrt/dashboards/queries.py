@@ -1,6 +1,6 @@
 """PromQL for the panels, built from the catalogue and filtered by the dashboard's variables."""
 
-from obsrt.metrics.catalogue import ALL_OP_DURATION, BUILD_INFO, OP_DURATION, Metric
+from obsrt.metrics.catalogue import BUILD_INFO, OP_DURATION, POOLED_OP_DURATION, Metric
 
 TARGET = 'job=~"$job", instance=~"$instance"'
 
@@ -32,7 +32,7 @@ def rate(metric: Metric, suffix: str = "", by: str = "") -> str:
         return _sum(series(metric, suffix, over=over), by)
     # A fleet has millions of op series, so they are read only once a filter is set. All is `.*`,
     # which alone matches a label that a series lacks.
-    pooled = series(ALL_OP_DURATION, suffix, over=over, where='device=~"$device", op=~"$op"')
+    pooled = series(POOLED_OP_DURATION, suffix, over=over, where='device=~"$device", op=~"$op"')
     chosen = (series(metric, suffix, over=over, where=f'absent!~"${x}"') for x in ("device", "op"))
     return _sum(" or ".join([pooled, *chosen]), by)
 

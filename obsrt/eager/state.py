@@ -8,8 +8,9 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from obsrt.ledger import nobodys_ledger
 from obsrt.placement.placer import Placer
-from obsrt.session import current_session, nobodys_ledger
+from obsrt.session import current_session
 
 P = ParamSpec("P")
 R = TypeVar("R")

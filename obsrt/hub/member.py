@@ -8,11 +8,12 @@ import socket
 import subprocess
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from obsrt.counts import rows
 from obsrt.errors import ObsrtError
 from obsrt.hub import wire
+from obsrt.hub.address import Role, new_address, siblings
 from obsrt.messages import say, say_once
 from obsrt.metrics.listening import listen, url_of
 from obsrt.settings import Settings
@@ -23,38 +24,6 @@ _START = (
     "import os, sys; os.fork() and os._exit(0); import json; given = json.loads(sys.argv[1]); "
     "sys.path += given['path']; from obsrt.hub.server import main; main(given)"
 )
-_SAME_FOR_A_HOSTS_RANKS = (
-    "TORCHELASTIC_RUN_ID",
-    "TORCHELASTIC_RESTART_COUNT",
-    "MASTER_ADDR",
-    "MASTER_PORT",
-    "GROUP_RANK",
-)
-
-
-class Role(NamedTuple):
-    hub: str | None = None  # its address, under `obsrt run`
-    is_child: bool = False
-
-
-def _new_address() -> str:
-    return f"obsrt-{os.urandom(12).hex()}"
-
-
-def _siblings() -> int:
-    """How many ranks a launcher has started on this host, if this process is one of them."""
-    count = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return int(count) if count.isdecimal() and "RANK" in os.environ else 0
-
-
-def job_address(settings: Settings) -> str:
-    """The ranks of `torchrun -m obsrt run` arrive at the same one."""
-    import hashlib
-
-    if not _siblings():
-        return _new_address()
-    facts = (os.geteuid(), settings, *map(os.environ.get, _SAME_FOR_A_HOSTS_RANKS))
-    return f"obsrt-{hashlib.sha256(ascii(facts).encode()).hexdigest()[:24]}"
 
 
 class Member:
@@ -62,8 +31,10 @@ class Member:
 
     def __init__(self, settings: Settings, role: Role) -> None:
         self._settings = settings
-        self._address = role.hub or (None if settings.port is None else _new_address())
-        self._siblings = _siblings() if role.hub else 0
+        outputs = settings.metrics_file, settings.report, settings.push_url
+        needs_hub = settings.port is not None or any(outputs)
+        self.address = role.hub or (new_address() if needs_hub else None)
+        self._siblings = siblings() if role.hub else 0
         self._sockets: list[socket.socket] = []
         self.is_child = role.is_child
         self.url: str | None = None
@@ -72,14 +43,14 @@ class Member:
 
     @property
     def has_hub(self) -> bool:
-        return self._address is not None
+        return self.address is not None
 
     def find_hub(self) -> None:
         """Unless another rank has, binds the sockets of the hub that `join` starts."""
-        if self._address is None or self.is_child:
+        if self.address is None or self.is_child:
             return
         try:
-            self._sockets.append(wire.bind(self._address))
+            self._sockets.append(wire.bind(self.address))
         except OSError as error:
             if error.errno != errno.EADDRINUSE:
                 self._lose_hub(error)
@@ -112,7 +83,7 @@ class Member:
     def forked(self) -> None:
         self.is_child = True
         if not self._settings.children:
-            self._address = None
+            self.address = None
 
     def share(self, renew: Callable[[bool], int | None]) -> None:
         try:
@@ -133,7 +104,7 @@ class Member:
         """Whether the job's outputs are this process's to write, and all ranks' rows if so."""
         if self._sockets:  # the hub never started
             self._close_sockets()
-            self._address = None
+            self.address = None
         if self.is_child:
             return False, None
         answer = self._send({"do": "leave"}, answered=True)
@@ -171,19 +142,19 @@ class Member:
             self._sockets.pop().close()
 
     def _send(self, message: Any, descriptor: int | None = None, answered: bool = False) -> Any:
-        if self._address is None:
+        if self.address is None:
             return None
         about = {"rank": self.rank, "parent": os.getppid()}
         try:
-            return wire.send(self._address, {**message, **about}, descriptor, answered)
+            return wire.send(self.address, {**message, **about}, descriptor, answered)
         except (OSError, ValueError) as error:
             # A child that outlives its job finds no hub, and has nothing to say about that.
             if self.is_child and isinstance(error, ConnectionError):
-                self._address = None
+                self.address = None
                 return None
             self._lose_hub(error)
             return None
 
     def _lose_hub(self, error: Exception) -> None:
-        self._address = None
+        self.address = None
         say_once(f"process {os.getpid()} is not part of the endpoint's figures: {error!r}")

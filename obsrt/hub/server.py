@@ -47,8 +47,7 @@ class Hub:
                 if select.select([self._control], [], [], LEADER_POLL_SECONDS)[0]:
                     self._answer()
                 elif not self._awaits_leaders():  # the last was killed, or left by os._exit
-                    self._end()
-                    write_outputs(self._settings, self._snapshot(), with_summary=True)
+                    self._end_for_the_dead()
                 if time.monotonic() - buried > BURIAL_SECONDS:
                     self._processes.bury_the_dead()
                     buried = time.monotonic()
@@ -98,6 +97,10 @@ class Hub:
         self._serving.close()
         self._control.close()
 
+    def _end_for_the_dead(self) -> None:
+        self._end()
+        write_outputs(self._settings, self._snapshot(), with_summary=True)
+
     def _answer(self) -> None:
         descriptor = None
         try:
@@ -118,11 +121,13 @@ class Hub:
         if message["do"] == "join" and message["leads"]:
             self._leaders[pid] = start_of(pid)
             self._joined.add(pid)
-        if message["do"] != "leave":
+        if message["do"] not in ("leave", "die"):
             return {"url": self._url}
         self._leaders.pop(pid, None)
         if self._awaits_leaders():
             return {"is_last": False, "rows": {}}
+        if message["do"] == "die":  # from a signal handler, which waits for any answer
+            return self._end_for_the_dead()
         self._end()  # before the answer, so that the port is free when the program has ended
         return {"is_last": True, "rows": rows.to_json(self._processes.by_rank())}
 

@@ -82,8 +82,8 @@ OP_DURATION = _define(
     "Host time of each op that the program or autograd called, failed calls included.",
     lambda snapshot: snapshot.ops,
 )
-ALL_OP_DURATION = _define(
-    "obsrt_all_op_duration_seconds",
+POOLED_OP_DURATION = _define(
+    "obsrt_pooled_op_duration_seconds",
     "histogram",
     "",
     "Host time of all ops on all of a host's devices and ranks, which is cheap to query.",
@@ -197,8 +197,8 @@ STEP_DURATION = _define(
     "Time from one optimizer step to the next, or inside obsrt.step().",
     lambda snapshot: {(): snapshot.steps} if snapshot.steps.count else {},
 )
-ALL_STEP_DURATION = _define(
-    "obsrt_all_step_duration_seconds",
+POOLED_STEP_DURATION = _define(
+    "obsrt_pooled_step_duration_seconds",
     "histogram",
     "",
     "The steps of all of a host's ranks, which is cheap to query.",
@@ -308,6 +308,13 @@ GPU_INFO = _define(
     "device UUID model",
     "Always 1, for each GPU that holds memory. UUID is spelled as dcgm-exporter spells it.",
     lambda snapshot: snapshot.gpus,
+)
+OVERHEAD = _define(
+    "obsrt_overhead_seconds_total",
+    "counter",
+    "",
+    "An estimate, on the low side, of the host time that watching has taken from the program.",
+    lambda snapshot: {(): snapshot.overhead},
 )
 FOLDED = _define(
     "obsrt_folded_events_total",

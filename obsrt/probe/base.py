@@ -4,11 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+from obsrt.counts.arena import Arena
 from obsrt.counts.rows import Rows
-from obsrt.ledger import Ledger
+from obsrt.ledger import Ledger, nobodys_ledger
 from obsrt.patches import Patches
 from obsrt.placement.placer import Placer
-from obsrt.probe import keys
+from obsrt.probe import cost, keys
 from obsrt.probe.device_time import DeviceTimer
 from obsrt.probe.transfers import Transfers
 
@@ -38,6 +39,7 @@ class Probe(ABC):
 
     def __init__(self) -> None:
         self._patches = Patches()
+        self._op_cost: float | None = None
 
     def start(self, services: Services) -> None:
         self.services = services
@@ -48,6 +50,9 @@ class Probe(ABC):
             Probe._installed = None
             self._install()
             Probe._installed = self
+        if self._op_cost is None:
+            self._op_cost = self._measure_cost(services)
+        self._own_arena(services.ledger).op_cost = self._op_cost
         services.share(self.renew)
         self._activate()
         keys.watch_all_threads(self._patches)
@@ -56,6 +61,22 @@ class Probe(ABC):
         self._deactivate()
         self._patches.undo()
         keys.set_watched(False)
+
+    def _measure_cost(self, services: Services) -> float:
+        self.services = services._replace(ledger=nobodys_ledger)
+        self._activate()
+        try:
+            return cost.seconds_per_op()
+        finally:
+            self._deactivate()
+            self.services = services
+
+    def _own_arena(self, ledger: Ledger) -> Arena:
+        """The one that its ops are counted in."""
+        return ledger.arena
+
+    def hold_sigterm(self, hub: str | None) -> None:  # noqa: B027 (only native code can)
+        """Let the hub at this address write the job's files before a SIGTERM takes effect."""
 
     def renew(self, share: bool) -> int | None:
         """As `Arena.renew`, if it has counts of its own besides the ledger's."""

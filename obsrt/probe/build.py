@@ -21,7 +21,7 @@ from obsrt.installed import find_torch
 from obsrt.messages import say
 
 _PACKAGE = Path(__file__).parent.parent
-_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-w")
+_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fno-plt", "-w")
 _GET_A_COMPILER = "Install g++ 11 or later (apt-get install g++), or set CXX."
 
 

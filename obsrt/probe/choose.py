@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from obsrt.errors import BuildError
+from obsrt.installed import find_torch
 from obsrt.messages import say_once
 from obsrt.probe.build import PROBE, ensure_built
 from obsrt.settings import Settings
 
 if TYPE_CHECKING:
     from obsrt.probe.base import Probe, Services
+
+KNOWN_TORCHES = ("2.11", "2.12", "2.13", "2.14")
 
 _native: "Probe | None" = None
 
@@ -20,10 +23,21 @@ def native_library(settings: Settings) -> Path | None:
     if settings.probe == "python":
         return None
     try:
+        if settings.probe == "auto":
+            _check_known(find_torch().version)
         return ensure_built(PROBE, settings.cache_dir)
     except BuildError as error:
         _fall_back(settings, error)
         return None
+
+
+def _check_known(version: str) -> None:
+    """The native probe relies on PyTorch's internals, where a change may compile and then crash."""
+    if not version.startswith(tuple(f"{known}." for known in KNOWN_TORCHES)):
+        raise BuildError(
+            f"the native probe is tested on torch {KNOWN_TORCHES[0]} to {KNOWN_TORCHES[-1]}, and "
+            f"this is {version}. Upgrade obsrt, or try it anyway with --probe native."
+        )
 
 
 def start_probe(settings: Settings, library: Path | None, services: "Services") -> "Probe":

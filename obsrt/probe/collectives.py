@@ -154,7 +154,7 @@ class Collectives:
         return None
 
     def read_finished(self) -> None:
-        with self._lock:
+        with self._lock if self._on_device else contextlib.nullcontext():  # as in a forked child
             while self._on_device and self._read(self._on_device[0]):
                 self._on_device.popleft()
 

@@ -11,6 +11,7 @@ import torch
 from obsrt.counts.arena import Arena
 from obsrt.counts.rows import Reader, Rows
 from obsrt.errors import BuildError
+from obsrt.ledger import Ledger
 from obsrt.patches import never_compiled
 from obsrt.placement import copies
 from obsrt.placement.rules import OPS_WITH_HOST_ARGUMENTS, Role, rules_for
@@ -48,6 +49,12 @@ class NativeProbe(Probe):
             return self._arena.renew(share)
         finally:
             self._hold_arena(False)
+
+    def _own_arena(self, ledger: Ledger) -> Arena:
+        return self._arena
+
+    def hold_sigterm(self, hub: str | None) -> None:
+        self._native.obsrt_hold_sigterm(hub and hub.encode())
 
     def rows(self) -> Rows:
         return self._reader.rows()

@@ -19,7 +19,7 @@ class StepTimer:
         self._thread = _ThreadSteps()
 
     def watch_optimizers(self) -> None:
-        from torch.compiler import is_compiling
+        from torch.compiler import is_dynamo_compiling
         from torch.optim.optimizer import (
             Optimizer,
             register_optimizer_step_post_hook,
@@ -29,16 +29,29 @@ class StepTimer:
         # Compiled, the function that calls the hooks would drop them. It holds no ops of its own.
         never_compiled(Optimizer.profile_hook_step(lambda: None), nor_its_calls=False)
 
-        # While torch.compile traces an optimizer, the hooks must leave nothing in the graph.
+        thread = self._thread
+
+        # Both run cold, once a step, where each call of a function costs microseconds. While
+        # torch.compile traces an optimizer, they must leave nothing in the graph.
         @never_compiled
-        def before(optimizer: object, *call: object) -> None:
-            if not is_compiling():
-                self._thread.stepping = True
+        def before(optimizer: object, args: object, kwargs: object) -> None:
+            if not is_dynamo_compiling():
+                thread.stepping = True
 
         @never_compiled
-        def after(optimizer: object, *call: object) -> None:
-            if not is_compiling():
-                self._optimizer_stepped(id(optimizer))
+        def after(optimizer: object, args: object, kwargs: object) -> None:
+            # An optimizer that wraps or extends another runs the hooks twice, one pair in the other.
+            if is_dynamo_compiling() or self._marked or not thread.stepping:
+                return
+            thread.stepping = False
+            # With several optimizers, as in a GAN, a step ends when one comes round again.
+            stepped = thread.optimizers
+            if stepped and id(optimizer) not in stepped:
+                stepped.append(id(optimizer))
+                return
+            now = time.perf_counter()
+            self._end_step(now - thread.started if stepped else None)
+            thread.started, thread.optimizers = now, [id(optimizer)]
 
         self._hooks = [
             register_optimizer_step_pre_hook(before),
@@ -63,23 +76,9 @@ class StepTimer:
         for listener in listeners.get() or ():
             listener.stepped()
 
-    def _optimizer_stepped(self, optimizer: int) -> None:
-        thread = self._thread
-        # An optimizer that wraps or extends another runs the hooks twice, one pair in the other.
-        if self._marked or not thread.stepping:
-            return
-        thread.stepping = False
-        # With several optimizers, as in a GAN, a step ends when one of them comes round again.
-        if thread.optimizers and optimizer not in thread.optimizers:
-            thread.optimizers.add(optimizer)
-            return
-        now = time.perf_counter()
-        self._end_step(now - thread.started if thread.optimizers else None)
-        thread.started, thread.optimizers = now, {optimizer}
-
 
 class _ThreadSteps(threading.local):
     def __init__(self) -> None:
         self.stepping = False
         self.started = 0.0
-        self.optimizers: set[int] = set()
+        self.optimizers: list[int] = []

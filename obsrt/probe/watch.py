@@ -38,6 +38,9 @@ def watch(
     )
     probe = start_probe(settings, library, services)
     cleanup.callback(probe.stop)
+    if not member.is_child:
+        probe.hold_sigterm(member.address)
+        cleanup.callback(probe.hold_sigterm, None)
     cleanup.callback(patches.undo)
     loaders.watch(patches)
     watch_synchronize(patches, services.transfers)

@@ -1,6 +1,7 @@
 // The C interface that obsrt/probe/native.py loads. Any thread may call any function.
 #include <sstream>
 
+#include "termination.h"
 #include "transfers.h"
 #include "watch.h"
 
@@ -24,6 +25,7 @@ OBSRT_EXPORT void obsrt_attach(void* memory) {
   arena.attach(memory);
   calibrate_clock();
   arena.set_units_in_a_second(ticks_per_second);
+  callback_time = arena.add_row<Tally>("tally", R"(["overhead"])");
   // A child must not inherit the lock from a thread that is adding a row.
   auto unlock = [] { labels_mutex.unlock(); };
   pthread_atfork([] { labels_mutex.lock(); }, unlock, unlock);
@@ -58,15 +60,20 @@ OBSRT_EXPORT void obsrt_start(const double* bounds, int count, double slow_host_
   slow_host_op_ticks = INT64_MAX;
   slow_after_first_copy = slow_host_op * ticks_per_second;
   Counters::for_each([](const Counters& counters) { counters.until_sample = 0; });
+  int64_t in_ticks[kBuckets];
   for (int i = 0; i < kBuckets; ++i) {
     const bool used = i < std::min(count, kBuckets - 1) && bounds[i] * ticks_per_second < 9e18;
-    bucket_bounds[i] = used ? static_cast<int64_t>(bounds[i] * ticks_per_second) : INT64_MAX;
+    in_ticks[i] = used ? static_cast<int64_t>(bounds[i] * ticks_per_second) : INT64_MAX;
   }
+  buckets.set(in_ticks);
   active = true;
 }
 
 // Frees nothing; ops in flight finish normally.
 OBSRT_EXPORT void obsrt_stop() { active = false; }
+
+// Tells the hub at this address of a SIGTERM before it takes effect. Null undoes that.
+OBSRT_EXPORT void obsrt_hold_sigterm(const char* hub) { termination::hold_for(hub); }
 
 // A name for obsrt_set_running. It takes a lock, so keep the result.
 OBSRT_EXPORT Operator* obsrt_operator(const char* name) { return &operator_named({name, ""}); }

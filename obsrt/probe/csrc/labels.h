@@ -70,7 +70,7 @@ struct Operator {
         overload(qualified.overload_name),
         bookkeeping(name.starts_with("profiler::") || name.starts_with("prim::")) {}
 
-  int slot() {
+  [[gnu::always_inline]] int slot() {
     int known = slot_.load(std::memory_order_relaxed);
     if (known < 0) [[unlikely]] {
       slot_.store(known = op_names.slot(name), std::memory_order_relaxed);

@@ -9,7 +9,9 @@
 #include <ATen/ops/add_ops.h>
 #include <ATen/ops/addcmul_ops.h>
 #include <ATen/ops/addmm_ops.h>
+#include <ATen/ops/any_ops.h>
 #include <ATen/ops/arange_ops.h>
+#include <ATen/ops/argmax_ops.h>
 #include <ATen/ops/as_strided_ops.h>
 #include <ATen/ops/batch_norm_ops.h>
 #include <ATen/ops/cat_ops.h>
@@ -24,10 +26,12 @@
 #include <ATen/ops/empty_ops.h>
 #include <ATen/ops/expand_ops.h>
 #include <ATen/ops/fill_ops.h>
+#include <ATen/ops/full_ops.h>
 #include <ATen/ops/gelu_backward_ops.h>
 #include <ATen/ops/gelu_ops.h>
 #include <ATen/ops/index_ops.h>
 #include <ATen/ops/is_nonzero_ops.h>
+#include <ATen/ops/isin_ops.h>
 #include <ATen/ops/item_ops.h>
 #include <ATen/ops/layer_norm_ops.h>
 #include <ATen/ops/lerp_ops.h>
@@ -53,6 +57,7 @@
 #include <ATen/ops/threshold_backward_ops.h>
 #include <ATen/ops/to_ops.h>
 #include <ATen/ops/transpose_ops.h>
+#include <ATen/ops/unflatten_ops.h>
 #include <ATen/ops/unsqueeze_ops.h>
 #include <ATen/ops/view_ops.h>
 #include <ATen/ops/where_ops.h>
@@ -66,7 +71,9 @@
   _(add_out)                        \
   _(addcmul_)                       \
   _(addmm)                          \
+  _(any_dim)                        \
   _(arange)                         \
+  _(argmax)                         \
   _(as_strided)                     \
   _(batch_norm)                     \
   _(cat)                            \
@@ -81,10 +88,12 @@
   _(empty_memory_format)            \
   _(expand)                         \
   _(fill__Scalar)                   \
+  _(full)                           \
   _(gelu)                           \
   _(gelu_backward)                  \
   _(index_Tensor)                   \
   _(is_nonzero)                     \
+  _(isin_Tensor_Tensor)             \
   _(item)                           \
   _(layer_norm)                     \
   _(lerp__Scalar)                   \
@@ -113,7 +122,9 @@
   _(to_dtype)                       \
   _(to_dtype_layout)                \
   _(transpose_int)                  \
+  _(unflatten_int)                  \
   _(unsqueeze)                      \
   _(view)                           \
+  _(where_ScalarSelf)               \
   _(where_self)                     \
   _(zeros_like)

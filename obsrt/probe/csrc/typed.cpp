@@ -45,7 +45,38 @@ class TypedKernel<Result(Args...)> final : public c10::OperatorKernel {
   explicit TypedKernel(const c10::OperatorHandle& handle)
       : handle_(handle.typed<Result(Args...)>()), op_(operator_named(handle.operator_name())) {}
 
-  Result operator()(DispatchKeySet keys, Args... args) {
+  C10_ALWAYS_INLINE Result operator()(DispatchKeySet keys, Args... args) {
+    Thread* thread = thread_state;
+    Devices requested;
+    (add_request(requested, args), ...);
+    if (!thread || thread->running || !active.load(std::memory_order_relaxed) ||
+        !plainly_on_cpu(keys) || !requested.chosen.is_cpu()) [[unlikely]] {
+      return off_cpu(keys, std::forward<Args>(args)...);
+    }
+    // In a real model an op evicts what the probe reads, so the cell is fetched while it runs.
+    Cell* cell = thread->counters->on_cpu(slot_.load(std::memory_order_relaxed));
+    if (!cell) [[unlikely]] {
+      slot_.store(op_.slot(), std::memory_order_relaxed);
+      return off_cpu(keys, std::forward<Args>(args)...);
+    }
+    __builtin_prefetch(cell, 1);
+    Outermost outermost(*thread, op_, true);
+    HostSpan span(op_, *cell);
+    return run(span, keys & kBelowTransferKey, std::forward<Args>(args)...);
+  }
+
+ private:
+  template <class Timer>
+  C10_ALWAYS_INLINE Result run(Timer& span, DispatchKeySet below, Args... args) {
+    try {
+      return handle_.redispatch(below, std::forward<Args>(args)...);
+    } catch (...) {
+      span.fail();
+      throw;
+    }
+  }
+
+  [[gnu::noinline]] Result off_cpu(DispatchKeySet keys, Args... args) {
     Devices devices;
     Thread& thread = this_thread();
     bool usual = active.load(std::memory_order_relaxed) && !thread.running;
@@ -57,18 +88,11 @@ class TypedKernel<Result(Args...)> final : public c10::OperatorKernel {
       return hand_over(keys, std::forward<Args>(args)...);
     }
     (add_request(devices, args), ...);
-
     Outermost outermost(thread, op_);
     Span span(thread, op_, devices.chosen);
-    try {
-      return handle_.redispatch(keys & kBelowOpKey, std::forward<Args>(args)...);
-    } catch (...) {
-      span.fail();
-      throw;
-    }
+    return run(span, keys & kBelowOpKey, std::forward<Args>(args)...);
   }
 
- private:
   [[gnu::cold, gnu::noinline]] Result hand_over(DispatchKeySet keys, Args... args) {
     return c10::impl::BoxedKernelWrapper<Result(Args...)>::call(
         c10::BoxedKernel::makeFromFunction<&boxed_kernel>(), handle_, keys,
@@ -77,6 +101,7 @@ class TypedKernel<Result(Args...)> final : public c10::OperatorKernel {
 
   c10::TypedOperatorHandle<Result(Args...)> handle_;
   Operator& op_;
+  std::atomic<int> slot_ = kOpSlots;  // a copy of the op's, on a line that is read anyway
 };
 
 template <class Signature>
@@ -116,6 +141,10 @@ void register_typed_kernels(Registrations& registrations) {
   OBSRT_FOR_EACH_SIGNATURE(OBSRT_ADD_SIGNATURE)
 
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    if (name.name.starts_with("profiler::")) {  // each optimizer step makes four such marks
+      registrations.push_back(dispatcher.registerImpl(
+          name, kOpKey, c10::KernelFunction::makeFallthrough(), std::nullopt, nullptr, "obsrt"));
+    }
     if (!name.name.starts_with("aten::") || ops_with_host_arguments.contains(name.name)) continue;
     const auto handle = dispatcher.findSchema(name);
     if (!handle) continue;

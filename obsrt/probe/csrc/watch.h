@@ -8,6 +8,7 @@
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/flat_hash_map.h>
 
+#include <bit>
 #include <unordered_set>
 
 #include "clock.h"
@@ -25,6 +26,8 @@ constexpr DispatchKey kOpKey = DispatchKey::TESTING_ONLY_GenericMode;
 constexpr DispatchKey kTransferKey = DispatchKey::TESTING_ONLY_GenericWrapper;
 constexpr DispatchKeySet kBelowOpKey(DispatchKeySet::FULL_AFTER, kOpKey);
 constexpr DispatchKeySet kBelowTransferKey(DispatchKeySet::FULL_AFTER, kTransferKey);
+
+constexpr uint64_t bit_of(DispatchKey key) { return std::bit_cast<uint64_t>(DispatchKeySet(key)); }
 
 inline std::atomic<bool> active = false;
 
@@ -54,7 +57,8 @@ struct Thread {
   uint64_t operators_epoch = 0;
 };
 
-inline thread_local Thread* thread_state = nullptr;
+// Read with one instruction rather than a call. It takes 8 bytes of what glibc sets aside for this.
+[[gnu::tls_model("initial-exec")]] inline thread_local Thread* thread_state = nullptr;
 Thread& adopt_thread();
 
 inline Thread& this_thread() {
@@ -121,19 +125,50 @@ c10::Device with_index(c10::Device device) noexcept;
 // Hides the ops that an op calls, for as long as it runs.
 class Outermost {
  public:
-  Outermost(Thread& thread, Operator& op) : thread_(thread) {
-    thread.keys->excluded_ |= bit();
+  // Inside an op that cannot involve a device, the kernels for copies are skipped as well.
+  Outermost(Thread& thread, Operator& op, bool on_cpu_alone = false)
+      : thread_(thread), bits_((on_cpu_alone ? kBoth : kOp) & ~thread.keys->excluded_) {
+    thread.keys->excluded_ |= bits_;
     thread.running = &op;
   }
   ~Outermost() {
-    thread_.keys->excluded_ &= ~bit();
+    thread_.keys->excluded_ &= ~bits_;
     thread_.running = nullptr;
   }
   Outermost(const Outermost&) = delete;
 
  private:
-  static uint64_t bit() { return DispatchKeySet(kOpKey).raw_repr(); }
+  static constexpr uint64_t kOp = bit_of(kOpKey), kBoth = kOp | bit_of(kTransferKey);
   Thread& thread_;
+  const uint64_t bits_;
+};
+
+C10_ALWAYS_INLINE void book(const Operator& op, Cell& cell, int64_t elapsed, bool on_cpu,
+                            bool failed) {
+  cell.observe(elapsed);
+  if (failed) {
+    bump(cell.errors);
+  } else if (on_cpu && elapsed > slow_host_op_ticks.load(std::memory_order_relaxed)) [[unlikely]] {
+    report_slow_host_op(op, elapsed);
+  }
+}
+
+// As Span, for an op on the CPU whose cell is at hand.
+class HostSpan {
+ public:
+  HostSpan(const Operator& op, Cell& cell) : op_(op), cell_(cell), start_(ticks()) {}
+  C10_ALWAYS_INLINE ~HostSpan() noexcept(false) {
+    book(op_, cell_, ticks() - start_, true, failed_);
+  }
+  HostSpan(const HostSpan&) = delete;
+
+  void fail() { failed_ = true; }
+
+ private:
+  const Operator& op_;
+  Cell& cell_;
+  bool failed_ = false;
+  const int64_t start_;
 };
 
 // Counts and times one op, whether it returns or throws.
@@ -144,13 +179,7 @@ class Span {
   C10_ALWAYS_INLINE ~Span() noexcept(false) {
     const int64_t elapsed = ticks() - start_;
     const int device = device_.is_cpu() ? kCpuSlot : device_slot(with_index(device_));
-    Cell& cell = thread_.counters->cell(op_.slot(), device);
-    cell.observe(elapsed);
-    if (failed_) {
-      bump(cell.errors);
-    } else if (elapsed > slow_host_op_ticks.load(std::memory_order_relaxed)) [[unlikely]] {
-      if (device == kCpuSlot) report_slow_host_op(op_, elapsed);
-    }
+    book(op_, thread_.counters->cell(op_.slot(), device), elapsed, device == kCpuSlot, failed_);
   }
   Span(const Span&) = delete;
 
@@ -174,16 +203,20 @@ class Span {
 // the dispatcher needs no Python headers, and carries exceptions such as KeyboardInterrupt back.
 class Callback {
  public:
-  explicit Callback(const char* name)
-      : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")) {}
+  // The copies that a policy makes are the program's work, and not overhead.
+  explicit Callback(const char* name, bool is_overhead = true)
+      : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")), is_overhead_(is_overhead) {}
 
   Stack operator()(Stack arguments) const {
+    const int64_t start = ticks();
     op_.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &arguments);
+    if (is_overhead_) callback_time->ticks += std::max<int64_t>(ticks() - start, 0);
     return arguments;
   }
 
  private:
   c10::OperatorHandle op_;
+  bool is_overhead_;
 };
 
 }  // namespace obsrt

@@ -1,0 +1,29 @@
+"""Measures what the probe adds to one op on this machine, for the estimate of its own cost."""
+
+from time import perf_counter
+
+import torch
+
+from obsrt.probe import keys
+
+_BUDGET_SECONDS = 0.004
+_CALLS = 50
+
+
+def seconds_per_op() -> float:
+    """The probe must be active. With every cache warm, this is the least that an op pays."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        keys.set_watched(False)
+        view = torch.empty(1, device="cpu").t
+        best = {False: 1.0, True: 1.0}
+        deadline = perf_counter() + _BUDGET_SECONDS
+        while perf_counter() < deadline or best[True] == 1:
+            for watched in best:
+                keys.set_watched(watched)
+                view()
+                started = perf_counter()
+                for _ in range(_CALLS):
+                    view()
+                best[watched] = min(best[watched], perf_counter() - started)
+        keys.set_watched(False)
+    return max(0.0, best[True] - best[False]) / _CALLS
