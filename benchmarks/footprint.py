@@ -31,9 +31,8 @@ def start_up(rounds=20):
             results[len(command) > 1] = list(map(float, printed.split()))
         differences.append([a - b for a, b in zip(results[True], results[False], strict=True)])
     seconds, megabytes = map(statistics.median, zip(*differences, strict=True))
-    print(
-        f"| Start-up of obsrt run | +{seconds:.2f} s |\n| The program's memory | +{megabytes:.0f} MB |"
-    )
+    print(f"| Start-up of obsrt run | +{seconds:.2f} s |")
+    print(f"| The program's memory | +{megabytes:.0f} MB |")
 
 
 def scrape(url):

@@ -1,22 +1,56 @@
-"""Compares bare PyTorch, both probes and torch.profiler in one interleaved run."""
+"""Compares bare PyTorch, both probes and their peers in one interleaved run, under scrapes."""
 
 import argparse
 import contextlib
 import functools
 import statistics
+import subprocess
+import sys
+import time
 
 import torch
 import workloads
 from interleave import interleave, ratio
+from prometheus_client import Histogram
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import obsrt
+from obsrt.config import load_settings
+from obsrt.hub.address import Role
 from obsrt.text import duration
+
+# Starting a hub for each round would be what is measured, so each session joins this one.
+SCRAPED_JOB = """
+import select, sys, urllib.request, obsrt
+session = obsrt.current_session()
+print(session._member.address, flush=True)
+opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+while not select.select([sys.stdin], [], [], 5)[0]:
+    opener.open(session.url).read()
+"""
+
+
+class TimingMode(TorchDispatchMode):
+    histogram = Histogram("op_seconds", "", ["op"], registry=None)
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        started = time.perf_counter()
+        result = op(*args, **kwargs or {})
+        self.histogram.labels(op._name).observe(time.perf_counter() - started)
+        return result
+
+
+def session(hub, **settings):
+    return obsrt.Session(load_settings(settings), role=Role(hub, is_child=True))
+
 
 WATCHERS = {
     "bare": contextlib.nullcontext,
-    "native": functools.partial(obsrt.start, port=None, probe="native"),
-    "python": functools.partial(obsrt.start, port=None, probe="python"),
-    "profiler": torch.profiler.profile,
+    "explicit": functools.partial(session, probe="native"),
+    "warn": functools.partial(session, probe="native", policy="warn"),
+    "python": functools.partial(session, probe="python"),
+    "profiler": lambda hub: torch.profiler.profile(),
+    "mode": lambda hub: TimingMode(),
 }
 
 
@@ -28,16 +62,24 @@ def measure(unit, device, watchers, rounds):
 
     @contextlib.contextmanager
     def arm(watcher):
-        with WATCHERS[watcher]() as session:
+        with WATCHERS[watcher](hub) as watching:
             yield work
-            if isinstance(session, obsrt.Session) and not session.snapshot().ops:
-                raise SystemExit(f"the {watcher} probe counted nothing")
+            if isinstance(watching, obsrt.Session) and not (
+                watching.snapshot().ops or watching.snapshot().syncs
+            ):
+                raise SystemExit(f"{watcher} counted nothing")
 
-    return interleave({name: functools.partial(arm, name) for name in ["bare", *watchers]}, rounds)
+    command = [sys.executable, "-m", "obsrt", "run", "--port=0", "--summary=off", "--", "-c"]
+    with subprocess.Popen(
+        [*command, SCRAPED_JOB], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as job:
+        hub = job.stdout.readline().decode().strip()
+        return interleave({x: functools.partial(arm, x) for x in ["bare", *watchers]}, rounds)
 
 
 def main():
-    known = {w.__name__: w for w in workloads.ON_ANY_DEVICE + workloads.ON_AN_ACCELERATOR}
+    kinds = [workloads.ON_ANY_DEVICE, workloads.ON_AN_ACCELERATOR, workloads.ON_CUDA]
+    known = {each.__name__: each for kind in kinds for each in kind}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu", help="cpu, sim:0 or cuda:0")
     parser.add_argument("--rounds", type=int, default=40)
@@ -48,7 +90,8 @@ def main():
     torch.set_num_threads(1)
     if args.device.startswith("sim"):
         obsrt.start(port=None, simulate_gpus=1).stop()  # the device stays
-    default = list(known)[: len(workloads.ON_ANY_DEVICE) if args.device == "cpu" else None]
+    suited = kinds[: 1 + ["cpu", "sim", "cuda"].index(args.device.partition(":")[0])]
+    default = [each.__name__ for kind in suited for each in workloads.available(kind)]
     print(f"torch {torch.__version__}, {args.device}, one thread, {args.rounds} rounds\n")
     print("| work | bare |", " | ".join(args.watchers), "|")
     print("|---" * (2 + len(args.watchers)) + "|")

@@ -98,6 +98,16 @@ def announced_port(process, log):
     return int(wait_for(announcement, "the endpoint")[1])
 
 
+def hubs_of(setting):
+    """The /proc entries of the hubs that have this path among their settings."""
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            command = path.read_bytes()
+            found += [path.parent] * (b"obsrt.hub" in command and bytes(setting) in command)
+    return found
+
+
 class Prometheus:
     def __init__(self, port):
         self.url = f"http://127.0.0.1:{port}"

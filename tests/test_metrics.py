@@ -71,3 +71,22 @@ def test_the_endpoint_is_on_loopback_and_stop_frees_its_port():
 def test_a_stalled_client_does_not_block_a_scrape():
     with obsrt.start(port=0) as session, socket.create_connection(("127.0.0.1", session.port)):
         assert "obsrt_build_info" in get(session.url)
+
+
+def test_the_endpoint_serves_the_text_that_prometheus_client_renders_here(watch, gpu):
+    def steady(scrape):
+        return [line for line in scrape.splitlines() if "resident" not in line]
+
+    with watch(port=0, policy="warn", labels={"team": "a"}, device_time_every="off") as session:
+        (torch.ones(2, device=gpu) + torch.ones(2)).tolist()
+        assert steady(session.scrape()) == steady(get(session.url))
+
+
+def test_the_estimate_of_its_own_cost_grows_with_the_ops(watch):
+    with watch() as session:
+        costs = []
+        for _ in range(3):
+            costs.append(sample(session.scrape(), "obsrt_overhead_seconds_total"))
+            for _ in range(1000):
+                torch.ones(1)
+    assert costs[0] == 0 and costs[2] == pytest.approx(2 * costs[1], rel=1e-3) and costs[1] > 0

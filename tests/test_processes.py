@@ -6,11 +6,20 @@ import signal
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import pytest
 from counts import ops_in, sample
-from processes import OBSRT, announced_port, background, free_port, get, script, succeed, wait_for
+from processes import (
+    OBSRT,
+    announced_port,
+    background,
+    free_port,
+    get,
+    hubs_of,
+    script,
+    succeed,
+    wait_for,
+)
 
 from obsrt.counts.arena import Arena
 from obsrt.hub import processes
@@ -94,15 +103,6 @@ def test_a_child_may_start_a_session_of_its_own(tmp_path):
         assert os.waitstatus_to_exitcode(os.wait()[1]) == 1
     """
     assert ops_in(counted(tmp_path, source), "aten::ones") is None
-
-
-def hubs_of(directory):
-    found = []
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
-        with contextlib.suppress(OSError):
-            command = path.read_bytes()
-            found += [path.parent] * (b"obsrt.hub" in command and bytes(directory) in command)
-    return found
 
 
 def test_a_thousand_recycled_workers_leave_no_series_no_mapping_and_no_file(tmp_path):

@@ -36,7 +36,7 @@ class Member:
         self.address = role.hub or (new_address() if needs_hub else None)
         self._siblings = siblings() if role.hub else 0
         self._sockets: list[socket.socket] = []
-        self.is_child = role.is_child
+        self.is_child, self._is_missing = role.is_child, False
         self.url: str | None = None
         rank = os.environ.get("RANK", "")
         self.rank = rank if rank.isdecimal() and "WORLD_SIZE" in os.environ else rows.NO_RANK
@@ -89,7 +89,8 @@ class Member:
         try:
             descriptor = renew(self.has_hub)
         except OSError as error:
-            self._lose_hub(error)
+            self._is_missing = True  # though the hub must still hear that it has left
+            self._say_missing(error)
             return
         if descriptor is not None:
             self._send({"do": "share"}, descriptor)
@@ -110,7 +111,7 @@ class Member:
         answer = self._send({"do": "leave"}, answered=True)
         if answer is None:
             return True, None
-        return answer["is_last"], rows.from_json(answer["rows"])
+        return answer["is_last"], None if self._is_missing else rows.from_json(answer["rows"])
 
     def _start_hub(self, build: Build) -> None:
         package_parent = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
@@ -157,4 +158,7 @@ class Member:
 
     def _lose_hub(self, error: Exception) -> None:
         self.address = None
+        self._say_missing(error)
+
+    def _say_missing(self, error: Exception) -> None:
         say_once(f"process {os.getpid()} is not part of the endpoint's figures: {error!r}")

@@ -8,6 +8,7 @@ from obsrt.probe import keys
 
 _BUDGET_SECONDS = 0.004
 _CALLS = 50
+_LEAST_SECONDS = 10e-9  # two readings of the clock, for when noise hides the difference
 
 
 def seconds_per_op() -> float:
@@ -26,4 +27,4 @@ def seconds_per_op() -> float:
                     view()
                 best[watched] = min(best[watched], perf_counter() - started)
         keys.set_watched(False)
-    return max(0.0, best[True] - best[False]) / _CALLS
+    return max(_LEAST_SECONDS, (best[True] - best[False]) / _CALLS)

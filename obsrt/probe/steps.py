@@ -40,7 +40,7 @@ class StepTimer:
 
         @never_compiled
         def after(optimizer: object, args: object, kwargs: object) -> None:
-            # An optimizer that wraps or extends another runs the hooks twice, one pair in the other.
+            # One that wraps or extends another runs the hooks twice, one pair in the other.
             if is_dynamo_compiling() or self._marked or not thread.stepping:
                 return
             thread.stepping = False

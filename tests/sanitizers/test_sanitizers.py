@@ -1,0 +1,38 @@
+"""The tests of the C++, with it compiled under a sanitizer. Python and torch are not."""
+
+import platform
+import sys
+
+import pytest
+from processes import ENVIRONMENT, ROOT, run, succeed
+
+TESTS = [
+    *(f"tests/test_{name}.py" for name in "counting copies syncs placement simulation".split()),
+    *(f"tests/test_{name}.py" for name in "device_time executors transparency".split()),
+    "tests/test_faults.py::test_threads_start_and_stop_sessions_while_others_run_ops",
+]
+
+
+@pytest.mark.parametrize(("sanitizer", "runtime"), [("address", "asan"), ("thread", "tsan")])
+def test_the_cpp_is_clean(tmp_path, sanitizer, runtime):
+    build = {
+        "CXX": f"g++ -fsanitize={sanitizer}",
+        "OBSRT_CACHE_DIR": ENVIRONMENT.get("OBSRT_CACHE_DIR", str(tmp_path)),
+    }
+    for library in succeed(sys.executable, "-m", "obsrt", "build", env=build).stdout.split():
+        assert f"lib{runtime}" in succeed("readelf", "-d", library).stdout
+    names = (f"lib{runtime}.so", "libstdc++.so")  # the second, for it to intercept exceptions
+    preloaded = [succeed("g++", f"-print-file-name={name}").stdout.strip() for name in names]
+    log = f"log_path={tmp_path}/report"
+    env = {
+        **build,
+        "LD_PRELOAD": " ".join(preloaded),
+        "ASAN_OPTIONS": f"detect_leaks=0 {log}",  # the probe frees nothing, by design
+        # Torch's own locks and counts are invisible to it, so their users are left out.
+        "TSAN_OPTIONS": f"ignore_noninstrumented_modules=1 die_after_fork=0 {log}",
+    }
+    fixed_addresses = ["setarch", platform.machine(), "-R"]  # which the runtimes expect
+    pytest_run = [sys.executable, "-m", "pytest", "-q", "-k", "not python", *TESTS]
+    result = run(*fixed_addresses, *pytest_run, env=env, cwd=ROOT)
+    reports = "".join(each.read_text() for each in tmp_path.glob("report*"))
+    assert not reports and result.returncode == 0, (reports[:6000], result.stdout[-3000:])
