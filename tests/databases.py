@@ -67,7 +67,9 @@ def entries(everything):
     ops, modules = [op for op in op_db if op.supported_dtypes("cpu")], module_db
     if not everything:
         draw = random.Random(0).sample
-        ops = [op for op in ops if "norm" in op.name] + draw(ops, OPS_IN_A_SLICE)
+        ops = [op for op in ops if "norm" in op.name or "_scatter" in op.name] + draw(
+            ops, OPS_IN_A_SLICE
+        )
         modules = draw(modules, MODULES_IN_A_SLICE)
     return [
         *(Entry(op.full_name, functools.partial(_op_cases, op)) for op in ops),
@@ -115,7 +117,8 @@ def _comparable(value):
             return each if isinstance(each, float | complex) else repr(each)
         with contextlib.suppress(RuntimeError):
             each = each.detach().to_dense() if each.layout != torch.strided else each.detach()
-        return each.cpu().clone()
+        is_float8 = each.is_floating_point() and each.element_size() == 1
+        return each.cpu().view(torch.uint8) if is_float8 else each.cpu().clone()
 
     return tree_map(plain, value)
 

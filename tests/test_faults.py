@@ -19,7 +19,7 @@ from processes import OBSRT, background, get, hubs_of, run, script, succeed, wai
 import obsrt
 from obsrt.metrics.listening import MAX_CONNECTIONS
 
-ONE_OP = "import torch; print(torch.ones(1)); raise SystemExit(3)"
+ONE_OP = "import torch; print(len(torch.ones(1))); raise SystemExit(3)"
 
 GROWTH = """
     import collections, itertools, json, re, sys, threading, obsrt, torch
@@ -208,7 +208,7 @@ def test_a_killed_hub_costs_only_the_endpoint(tmp_path, capsys):
 
 def survives(directory, *options, **how):
     result = run(*OBSRT, "run", "--port=0", *options, script(directory, ONE_OP), **how)
-    assert (result.returncode, result.stdout) == (3, "tensor([1.])\n"), result.stderr
+    assert (result.returncode, result.stdout) == (3, "1\n"), result.stderr
     assert result.stderr.count(" ops in ") == result.stderr.count("1 ops in ") == 1
     return result.stderr
 

@@ -13,7 +13,7 @@ ALWAYS_LEFT_OUT = dict.fromkeys(
     "empty empty_like empty_permuted empty_strided new_empty new_empty_strided".split(),
     UNINITIALISED,
 )
-NOT_SCATTERED = {}
+SPARSE = "sparse tensors are not simulated"
 
 
 def sweep(request, judge, left_out):
@@ -63,10 +63,12 @@ def test_scattered_samples_give_the_cpus_results(watch, kind, request):
         if isinstance(expected, type):
             return Reason("it raises on the CPU too")
         if any(each.layout != torch.strided for each in tensors_in(case.arguments)):
-            return Reason("sparse tensors are not simulated")
+            return Reason(SPARSE)
+        # A simulated GPU's attention takes the plain kernel, and the CPU's the fused one.
+        atol = 1e-3 if "scaled_dot_product" in getattr(case.function, "name", "") else 1e-4
         actual = (outcome(case, scattering(*pattern)) for pattern in patterns)
         return next(
-            filter(None, (difference(x, expected, rtol=1e-3, atol=1e-4) for x in actual)), None
+            filter(None, (difference(x, expected, rtol=1e-3, atol=atol) for x in actual)), None
         )
 
     def judge(cases):
@@ -74,4 +76,4 @@ def test_scattered_samples_give_the_cpus_results(watch, kind, request):
         with watch(policy="silent"):
             return list(map(verdict, samples))
 
-    sweep(request, judge, {**ALWAYS_LEFT_OUT, **NOT_SCATTERED})
+    sweep(request, judge, {**ALWAYS_LEFT_OUT, "to_sparse": SPARSE})

@@ -19,7 +19,7 @@ from obsrt.messages import harmless, say, say_once
 from obsrt.placement import copies, explain
 from obsrt.placement.mismatch import CPU, Input, Mismatch, Move, find_mismatch, inputs_of, nbytes
 from obsrt.placement.policies import thread_policy
-from obsrt.placement.rules import Role, Rules
+from obsrt.placement.rules import MIX_ONLY_FORWARD, Role, Rules
 from obsrt.snapshot import MAX_SITE_ROWS, PlacementKey, Site
 
 _ABOUT_DEVICES = re.compile(r"device|\b(cpu|gpu|cuda|sim)|should be the same", re.IGNORECASE)
@@ -48,6 +48,11 @@ class Placer:
             return Plan()
         mismatch = find_mismatch(rules, arguments)
         if mismatch is None or _why_not_copied(policy, mismatch):
+            return Plan()
+        needs_gradient = torch.is_grad_enabled() and any(
+            x.tensor.requires_grad for x in mismatch.inputs
+        )
+        if rules.op in MIX_ONLY_FORWARD and not needs_gradient:
             return Plan()
         return self._copy(rules, arguments, mismatch, policy)
 

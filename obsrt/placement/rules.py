@@ -27,13 +27,16 @@ _ANY_MIX = _aten("""
     view_as expand_as reshape_as resize_as_ resize_as narrow set_ set_data is_set_to
     is_same_size result_type _has_compatible_shallow_copy_type _has_same_storage_numel
     broadcast_tensors atleast_1d atleast_2d atleast_3d pad_sequence unflatten_dense_tensors
-    slice_scatter select_scatter diagonal_scatter as_strided_scatter fill_ fill _make_dual
-    _new_zeros_with_same_feature_meta _backward
+    fill_ fill _make_dual _new_zeros_with_same_feature_meta _backward
 """)
+
+MIX_ONLY_FORWARD = _aten("slice_scatter select_scatter diagonal_scatter as_strided_scatter")
+"""PyTorch takes any mix for these, and then refuses their gradient for being on the wrong device."""
 
 _ARGUMENTS: list[tuple[Role, str, frozenset[str]]] = [
     (Role.HOST_ALLOWED, "indices", _aten("index index_put index_put_ _index_put_impl_")),
     (Role.HOST_ALLOWED, "indices", _aten("_unsafe_index _unsafe_index_put")),
+    (Role.WRITTEN, "self", MIX_ONLY_FORWARD),  # the result is on its device
     (Role.ANYWHERE, "p", _aten("bernoulli bernoulli_")),
     (Role.ANYWHERE, "targets", _aten("ctc_loss")),
     (Role.ANYWHERE, "input_lengths", _aten("ctc_loss _ctc_loss")),
