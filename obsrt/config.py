@@ -38,7 +38,7 @@ def load_settings(
 
 def _parse(entry: _Entry) -> Any:
     try:
-        if not entry.text.strip():
+        if not entry.text.strip() and DECLARATIONS[entry.name].default != ():  # as for `[]`
             raise ValueError("a value is missing.")
         return DECLARATIONS[entry.name].parse(entry.text.strip())
     except ValueError as error:

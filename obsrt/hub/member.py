@@ -132,9 +132,10 @@ class Member:
                 stdout=None if "/dev/stdout" in outputs else subprocess.DEVNULL,
                 pass_fds=[each.fileno() for each in self._sockets],
                 start_new_session=True,  # out of reach of Ctrl-C
+                check=True,
             )
-        except OSError as error:
-            self._lose_hub(error)
+        except (OSError, subprocess.CalledProcessError):
+            self._lose_hub(OSError(f"{sys.executable} could not start the endpoint's process"))
             self.url = None
         self._close_sockets()
 

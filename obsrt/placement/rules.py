@@ -31,7 +31,7 @@ _ANY_MIX = _aten("""
 """)
 
 MIX_ONLY_FORWARD = _aten("slice_scatter select_scatter diagonal_scatter as_strided_scatter")
-"""PyTorch takes any mix for these, and then refuses their gradient for being on the wrong device."""
+"""PyTorch takes any mix for these, and then refuses their gradient for its device."""
 
 _ARGUMENTS: list[tuple[Role, str, frozenset[str]]] = [
     (Role.HOST_ALLOWED, "indices", _aten("index index_put index_put_ _index_put_impl_")),

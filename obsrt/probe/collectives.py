@@ -19,7 +19,7 @@ from obsrt.ledger import Ledger
 from obsrt.messages import harmless
 from obsrt.patches import Patches, never_compiled
 from obsrt.probe import keys
-from obsrt.probe.device_time import MAX_PENDING, DeviceTimer
+from obsrt.probe.device_time import MAX_PENDING, DeviceTimer, spare_events, take_event
 from obsrt.probe.python_calls import Overload, is_traced
 from obsrt.snapshot import CollectiveKey
 
@@ -85,22 +85,23 @@ class Collectives:
             patches.undo()
 
     def _patch(self, patches: Patches, take_rank: Callable[[int], None]) -> None:
-        update, wait = dist.distributed_c10d._update_default_pg, dist.Work.wait
+        update, real_wait = dist.distributed_c10d._update_default_pg, dist.Work.wait
 
         def update_and_take_rank(group: Any) -> None:
             update(group)
             if group is not None:
                 harmless(lambda: take_rank(group.rank()))()
 
+        # By this name and first argument, pybind11 knows not to call it again for a subclass.
         @never_compiled
-        def wait_and_book(*args: Any, **kwargs: Any) -> Any:
-            result = wait(*args, **kwargs)
+        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+            result = real_wait(work, *args, **kwargs)
             if unwaited := vars(self._unwaited).get("calls"):
                 self._ended(*unwaited.popleft())
             return result
 
         patches.set(dist.distributed_c10d, "_update_default_pg", update_and_take_rank)
-        patches.set(dist.Work, "wait", wait_and_book)
+        patches.set(dist.Work, "wait", wait)
 
     def run(self, key: CollectiveKey, part: Any, call: Callable[[], Any]) -> Any:
         with torch._C.DisableTorchFunction():
@@ -148,7 +149,7 @@ class Collectives:
             self.read_finished()
         with self._timer.using(index) as may:
             if may and len(self._on_device) < 16 * MAX_PENDING:
-                event = torch.Event(torch.device("cuda", index), enable_timing=True)
+                event = take_event(index)
                 event.record(torch.accelerator.current_stream(index))
                 return event
         return None
@@ -163,8 +164,9 @@ class Collectives:
         with self._timer.using(index) as may:
             if may and start.query() and end.query():
                 seconds = max(0, start.elapsed_time(end)) / 1e3
-                previous, self._last_end[index] = self._last_end.get(index, start), end
-                self._book(key, seconds, previous.elapsed_time(end) / 1e3)
+                previous, self._last_end[index] = self._last_end.get(index), end
+                self._book(key, seconds, (previous or start).elapsed_time(end) / 1e3)
+                spare_events[index] += filter(None, [start, previous])
                 return True
         return False
 

@@ -85,8 +85,7 @@ class DeviceTimer:
         self._open.pop(threading.get_ident(), None)  # its op raised
         with self.using(device.index) as may:
             if may and self._read(device.index) < MAX_PENDING:
-                spare = _spare_events[device.index]
-                start, end = spare.pop() if spare else (_event(device), _event(device))
+                start, end = take_event(device.index), take_event(device.index)
                 key = OpKey(self._names.fold(op), label(device))
                 self._open[threading.get_ident()] = _Sample(key, device.index, start, end)
                 start.record(torch.accelerator.current_stream(device.index))
@@ -112,7 +111,7 @@ class DeviceTimer:
         while pending and pending[0].end.query():
             key, _, start, end = pending.popleft()
             self._ledger.device_durations.row(key).observe(max(0, start.elapsed_time(end)) / 1e3)
-            _spare_events[index].append((start, end))
+            spare_events[index] += start, end
         return len(pending)
 
     @contextlib.contextmanager
@@ -139,8 +138,10 @@ class DeviceTimer:
 
 
 # Events are reused and never destroyed, since destroying one also switches devices.
-_spare_events: dict[int, list[tuple[torch.Event, torch.Event]]] = defaultdict(list)
+spare_events: dict[int, list[torch.Event]] = defaultdict(list)
 
 
-def _event(device: torch.device) -> torch.Event:
-    return torch.Event(device, enable_timing=True)
+def take_event(index: int) -> torch.Event:
+    """Inside `DeviceTimer.using`."""
+    spare = spare_events[index]
+    return spare.pop() if spare else torch.Event(torch.device(index), enable_timing=True)
