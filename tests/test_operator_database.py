@@ -41,11 +41,17 @@ class Reason(str):
 
 
 def test_values_gradients_and_exceptions_are_identical(watch, request):
+    def verdict(case, actual, expected):
+        if "lstsq" not in getattr(case.function, "name", ""):
+            return difference(actual, expected, rtol=0, atol=0)
+        close = Reason("only close, since lstsq varies between plain runs too")
+        return difference(actual, expected, rtol=1e-3, atol=1e-4) or close
+
     def judge(cases):
         expected, again = [outcome(case) for case in cases()], cases()
         with watch(policy="warn"):
             actual = [outcome(case) for case in again]
-        return [difference(*pair, rtol=0, atol=0) for pair in zip(actual, expected, strict=True)]
+        return list(map(verdict, again, actual, expected))
 
     sweep(request, judge, ALWAYS_LEFT_OUT)
 

@@ -44,7 +44,7 @@ class Hub:
                 self._serve(self._listeners[0])
             buried = time.monotonic()
             while not self._is_over:
-                if select.select([self._control], [], [], LEADER_POLL_SECONDS)[0]:
+                if self._has_message(LEADER_POLL_SECONDS):
                     self._answer()
                 elif not self._awaits_leaders():  # the last was killed, or left by os._exit
                     self._end_for_the_dead()
@@ -80,10 +80,13 @@ class Hub:
     def _hear_all(self) -> None:
         """Lets the main thread take in the processes that have announced themselves."""
         deadline = time.monotonic() + 1
-        while not self._is_over and time.monotonic() < deadline:
-            if not select.select([self._control], [], [], 0)[0]:
-                break
+        while not self._is_over and time.monotonic() < deadline and self._has_message(0):
             time.sleep(0.001)
+
+    def _has_message(self, within_seconds: float) -> bool:
+        poll = select.poll()  # not select(), since the socket has the program's own high number
+        poll.register(self._control, select.POLLIN)
+        return bool(poll.poll(within_seconds * 1000))
 
     def _awaits_leaders(self) -> bool:
         leaders = self._leaders.items()
