@@ -29,10 +29,12 @@ def test_the_cpp_is_clean(tmp_path, sanitizer, runtime):
         "LD_PRELOAD": " ".join(preloaded),
         "ASAN_OPTIONS": f"detect_leaks=0 {log}",  # the probe frees nothing, by design
         # Torch's own locks and counts are invisible to it, so their users are left out.
-        "TSAN_OPTIONS": f"ignore_noninstrumented_modules=1 die_after_fork=0 {log}",
+        "TSAN_OPTIONS": f"ignore_noninstrumented_modules=1 {log}",
     }
     fixed_addresses = ["setarch", platform.machine(), "-R"]  # which the runtimes expect
-    pytest_run = [sys.executable, "-m", "pytest", "-q", "-k", "not python", *TESTS]
+    # The thread sanitizer cannot start a thread after a fork, as a loader's workers do.
+    chosen = "not python and not loader" if sanitizer == "thread" else "not python"
+    pytest_run = [sys.executable, "-m", "pytest", "-q", "-k", chosen, *TESTS]
     result = run(*fixed_addresses, *pytest_run, env=env, cwd=ROOT)
     reports = "".join(each.read_text() for each in tmp_path.glob("report*"))
     assert not reports and result.returncode == 0, (reports[:6000], result.stdout[-3000:])
