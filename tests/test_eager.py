@@ -253,6 +253,7 @@ def test_a_contexts_kernel_options_reach_its_ops_alone(context):
     def settings(ctx):
         return ctx.execute("eager_tests::settings", torch.ones(1))[0].numpy().tolist()
 
+    torch.set_num_threads(torch.get_num_threads())  # pinning in a loader leaves 1 for new threads
     usual = kernel_settings(torch.ones(1)).tolist()
     assert settings(context(intra_op_threads=7, onednn=False)) == [7, 0]
     assert settings(context()) == kernel_settings(torch.ones(1)).tolist() == usual
