@@ -19,6 +19,9 @@ from obsrt.config import load_settings
 from obsrt.hub.address import Role
 from obsrt.text import duration
 
+# On a GPU, a new session samples device time densely and looks the device up.
+SETTLING_SECONDS = 0.25
+
 # Starting a hub for each round would be what is measured, so each session joins this one.
 SCRAPED_JOB = """
 import select, sys, urllib.request, obsrt
@@ -63,6 +66,10 @@ def measure(unit, device, watchers, rounds):
     @contextlib.contextmanager
     def arm(watcher):
         with WATCHERS[watcher](hub) as watching:
+            settles = device != "cpu" and watcher in ("bare", "explicit", "warn")
+            settled = time.perf_counter() + SETTLING_SECONDS * settles
+            while time.perf_counter() < settled:
+                work()
             yield work
             if isinstance(watching, obsrt.Session) and not (
                 watching.snapshot().ops or watching.snapshot().syncs

@@ -79,16 +79,21 @@ def test_nothing_is_recorded_while_a_graph_is_captured(watch, gpu, kind, monkeyp
     assert samples(session) == 2
 
 
-def test_watching_creates_no_cuda_context(tmp_path, kind, second_gpu):
+def test_watching_creates_no_cuda_context(tmp_path, kind, gpu):
     if kind != "cuda":
         pytest.skip("needs a GPU")
     source = """
         import torch, obsrt
+        torch.ones(2).neg()
         obsrt.current_session().scrape()
         assert not torch.cuda.is_initialized()
-        torch.ones(2, device="cuda:1").neg().neg().cpu()
+        last = torch.cuda.device_count() - 1
+        torch.cuda.init()
         obsrt.current_session().scrape()
-        assert not torch._C._cuda_hasPrimaryContext(0)
+        assert not torch._C._cuda_hasPrimaryContext(last)
+        torch.ones(2, device=last).neg().neg().cpu()
+        obsrt.current_session().scrape()
+        assert not any(map(torch._C._cuda_hasPrimaryContext, range(last)))
     """
     result = succeed(*OBSRT, "run", "--port=0", "--device-time-every=1", script(tmp_path, source))
-    assert "cuda:1" in result.stderr
+    assert "cuda:" in result.stderr

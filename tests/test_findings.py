@@ -81,7 +81,7 @@ def test_a_download_and_the_next_steps_upload_are_no_round_trip(found):
 @pytest.mark.parametrize(
     ("body", "advice"),
     [
-        (lambda step: torch.ones(4, device="cuda")[torch.ones(4) > 0], "a mask, is on the CPU"),
+        (lambda step: torch.ones(4, device="cuda")[torch.arange(2)], "an index, is on the CPU"),
         (lambda step: torch.ones(4, device="cuda").nonzero(), "depends on the data"),
         (lambda step: torch.tensor([step], device="cuda"), "A blocking upload"),
         (lambda step: torch.cuda.synchronize(), "Remove the call"),

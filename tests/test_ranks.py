@@ -144,9 +144,10 @@ def test_nccl_collectives_are_timed_on_the_device(tmp_path, kind, gpu):
         dist.destroy_process_group()
     """
     metrics = tmp_path / "metrics"
-    succeed(
+    result = succeed(
         *OBSRT, "run", "--port=off", "--metrics-file", metrics, *TORCHRUN, script(tmp_path, source)
     )
+    assert "figures are missing" not in result.stderr
     labels = {"collective": "all_reduce", "rank": "0"}
     assert sample(metrics.read_text(), "obsrt_collective_duration_seconds_count", **labels) == 4
     assert sample(metrics.read_text(), "obsrt_collective_bytes_total", **labels) == 4 * 72 * 4

@@ -44,6 +44,7 @@ NO_SYNCS = {
     "pinned upload": lambda x: torch.ones(2).pin_memory().to(x.device, non_blocking=True),
     "masked fill": lambda x: x.masked_fill(x > 1, 0),
     "masked assignment": lambda x: x.__setitem__(x > 9, 0),
+    "host mask": lambda x: x[torch.ones(3) > 0],
     "sized repeat": lambda x: x.repeat_interleave(x.long(), output_size=6),
 }
 WAITING = {**SYNCS, **UNSEEN_BY_DEBUG_MODE}

@@ -149,7 +149,8 @@ def _find(name: str) -> tuple[Overload, ...]:
     if not found:
         meant = nearest(name, torch._C._dispatch_get_all_op_names(), cutoff=0.8)
         raise OpError(f"there is no op {name!r}." + (f" Did you mean {meant}?" if meant else ""))
-    return tuple(sorted(map(Overload, found), key=lambda each: each.rules.mutates))
+    # torch 2.11 lists overloads for named tensors first, and fake tensors cannot run those.
+    return tuple(sorted(map(Overload, found), key=lambda x: (x.rules.mutates, "names" in x.attrs)))
 
 
 _find_aten = functools.lru_cache(maxsize=4096)(_find)

@@ -125,10 +125,10 @@ class Collectives:
             elif end := self._event(index):
                 self._on_device.append(_Timing(key, index, start, end))
 
-        if work is None:  # it ran on the current stream
+        if work is None or (work := dist.Work.unbox(work)) is None:  # it ran on the current stream
             return ended()
         try:
-            dist.Work.unbox(work).get_future().add_done_callback(harmless(ended))
+            work.get_future().add_done_callback(harmless(ended))
         except RuntimeError:  # gloo has no future for some, which end at their wait()
             if index is None:
                 vars(self._unwaited).setdefault("calls", deque(maxlen=64)).append((key, start))

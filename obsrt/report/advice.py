@@ -55,7 +55,7 @@ def sync_advice(op: str, copies: Iterable[CopyKey]) -> str | None:
         # Never non_blocking alone: the program would read the tensor before it arrives.
         return "Keep the results on the device, and download them together, less often."
     if any(copy.cause == "implicit" for copy in copies):
-        return "An argument, such as an index or a mask, is on the CPU. Make it on the device."
+        return "An argument, such as an index, is on the CPU. Make it on the device."
     if any(copies):
         return (
             "A blocking upload waits for all earlier work. Create the tensor on the device once, "

@@ -73,6 +73,7 @@ void compute(const c10::OperatorHandle& op, Stack* stack) {
 }
 
 // Indexing as on CUDA: a mask becomes positions where it lives, then host indices are uploaded.
+// Only a mask's positions go up without waiting.
 void compute_indexed(const c10::OperatorHandle& op, Stack* stack) {
   const auto arguments = stack->end() - op.schema().arguments().size();
   const at::Tensor self = arguments[0].toTensor();
@@ -93,9 +94,9 @@ void compute_indexed(const c10::OperatorHandle& op, Stack* stack) {
                 "indices should be either on cpu or on the same device as the indexed tensor (",
                 self.device(), ")");
     const bool mask = index->scalar_type() == at::kBool || index->scalar_type() == at::kByte;
-    if (mask && !fills && on_sim(self)) {
+    if (mask && (!fills || index->is_cpu()) && on_sim(self)) {
       // For their cost alone: the CPU's kernel gets the mask, so that it checks the shape.
-      for (const at::Tensor& positions : at::nonzero(*index).unbind(1)) positions.to(self.device());
+      at::nonzero(*index).to(self.device(), /*non_blocking=*/true);
       uploaded.push_back(as_device(*index, resolve(self.device())));
     } else {
       uploaded.push_back(index->to(self.device()));
