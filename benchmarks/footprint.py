@@ -1,6 +1,8 @@
 """What obsrt costs besides time in ops: start-up, memory, and a scrape of 300 ops on 8 devices."""
 
+import compileall
 import contextlib
+import importlib.resources
 import os
 import statistics
 import subprocess
@@ -22,6 +24,7 @@ print(time.time() - float(sys.argv[1]), int(resident) * 1024 / 1e6)
 
 def start_up(rounds=20):
     """Until the program's first backward pass has ended."""
+    compileall.compile_dir(importlib.resources.files("obsrt"), quiet=1)  # as pip does
     differences = []
     for round in range(rounds):
         results = {}
