@@ -15,6 +15,8 @@ void end(const char* name) { CALLGRIND_DUMP_STATS_AT(name); }
 """
 WORK = ("tiny_add", "view", "tiny_add_on_8_threads", "small_transformer_step")
 STAGES = ("bare", "explicit", "warn", "stopped")
+# Left out, because their counts vary by several percent with the state of the heap.
+ALLOCATORS = ("malloc", "posix_memalign", "free")
 
 
 def count(shim):
@@ -43,6 +45,8 @@ def main():
             "--tool=callgrind",
             "-q",
             "--instr-atstart=no",
+            *(f"--toggle-collect={name}" for name in ALLOCATORS),
+            "--collect-atstart=yes",
             f"--callgrind-out-file={scratch}/out",
         ]
         subprocess.run(["valgrind", *options, sys.executable, __file__, shim], check=True)

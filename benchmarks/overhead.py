@@ -19,7 +19,7 @@ from obsrt.config import load_settings
 from obsrt.hub.address import Role
 from obsrt.text import duration
 
-# On a GPU, a new session samples device time densely and looks the device up.
+# A session is slower for its first 0.1 s, which a program pays once and a round would pay anew.
 SETTLING_SECONDS = 0.25
 
 # Starting a hub for each round would be what is measured, so each session joins this one.
@@ -66,8 +66,7 @@ def measure(unit, device, watchers, rounds):
     @contextlib.contextmanager
     def arm(watcher):
         with WATCHERS[watcher](hub) as watching:
-            settles = device != "cpu" and watcher in ("bare", "explicit", "warn")
-            settled = time.perf_counter() + SETTLING_SECONDS * settles
+            settled = time.perf_counter() + SETTLING_SECONDS
             while time.perf_counter() < settled:
                 work()
             yield work
@@ -81,7 +80,8 @@ def measure(unit, device, watchers, rounds):
         [*command, SCRAPED_JOB], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as job:
         hub = job.stdout.readline().decode().strip()
-        return interleave({x: functools.partial(arm, x) for x in ["bare", *watchers]}, rounds)
+        arms = {x: functools.partial(arm, x) for x in ["bare", *watchers]}
+        return interleave(arms, rounds, warm=False)
 
 
 def main():
