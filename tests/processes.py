@@ -47,6 +47,15 @@ def succeed(*command, **options):
     return result
 
 
+def op_library(directory, source):
+    import torch
+
+    root, built = torch.__path__[0], directory / "built.so"
+    linked = [f"-I{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu", "-o", built]
+    succeed("c++", "-std=c++20", "-shared", "-fPIC", script(directory, source, "ops.cpp"), *linked)
+    return built
+
+
 def script(directory, source, name="program.py"):
     path = directory / name
     path.write_text(textwrap.dedent(source).lstrip("\n"))

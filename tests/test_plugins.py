@@ -2,12 +2,10 @@
 
 import json
 import sys
-from pathlib import Path
 
 import pytest
-import torch
 from counts import sample
-from processes import OBSRT, ROOT, run, script, succeed
+from processes import OBSRT, ROOT, op_library, run, script, succeed
 
 
 @pytest.fixture(scope="module")
@@ -127,9 +125,7 @@ def test_a_shared_librarys_ops_are_listed_and_counted_and_a_clash_is_survived(tm
         #include <torch/library.h>
         TORCH_LIBRARY(built, m) { m.def("twice", [](const at::Tensor& x) { return x.add(x); }); }
     """
-    root, built = Path(torch.__file__).parent, tmp_path / "built.so"
-    linked = [f"-I{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu", "-o", built]
-    succeed("c++", "-std=c++20", "-shared", "-fPIC", script(tmp_path, library, "ops.cpp"), *linked)
+    op_library(tmp_path, library)
     source = """
         import obsrt, shutil, torch
         assert obsrt.load_op_library("built.so").ops == ("built::twice",)

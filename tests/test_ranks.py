@@ -6,7 +6,17 @@ import sys
 import pytest
 from counts import ops_in, sample
 from grafana import check_panels, filled, query_of
-from processes import OBSRT, TORCHRUN, background, free_port, prometheus, script, succeed, wait_for
+from processes import (
+    OBSRT,
+    TORCHRUN,
+    background,
+    free_port,
+    op_library,
+    prometheus,
+    script,
+    succeed,
+    wait_for,
+)
 
 DDP = """
     import os, sys, time, torch, torch.distributed as dist
@@ -128,6 +138,38 @@ def test_spawned_ranks_are_labelled_and_fsdps_collectives_are_measured(tmp_path,
         labels = {"collective": collective, "rank": "1"}
         assert sample(scrape, "obsrt_collective_duration_seconds_count", **labels) == 3
         assert sample(scrape, "obsrt_collective_bytes_total", **labels) == 3 * elements * 4
+
+
+def test_a_collective_that_returns_no_work_is_timed(tmp_path):
+    """NCCL's blocking calls return none, and only C++ can do the same."""
+    kernel = """
+        #include <torch/csrc/distributed/c10d/Work.hpp>
+        #include <torch/library.h>
+        void reduce(const c10::OperatorHandle&, torch::jit::Stack* stack) {
+          *stack = {stack->front(), c10::intrusive_ptr<c10d::Work>()};
+        }
+        TORCH_LIBRARY_IMPL(c10d, CPU, m) {
+          m.impl("allreduce_", torch::CppFunction::makeFromBoxedFunction<&reduce>());
+        }
+    """
+    source = """
+        import sys, torch, torch.distributed as dist
+        torch.ops.load_library(sys.argv[1])
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        assert dist.group.WORLD.allreduce([torch.ones(4)]) is None
+    """
+    metrics, program = tmp_path / "metrics", script(tmp_path, source)
+    succeed(
+        *OBSRT,
+        "run",
+        "--port=off",
+        "--metrics-file",
+        metrics,
+        program,
+        op_library(tmp_path, kernel),
+    )
+    labels = {"collective": "all_reduce", "rank": "0"}
+    assert sample(metrics.read_text(), "obsrt_collective_duration_seconds_count", **labels) == 1
 
 
 def test_nccl_collectives_are_timed_on_the_device(tmp_path, kind, gpu):
