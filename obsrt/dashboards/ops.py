@@ -8,10 +8,9 @@ from obsrt.metrics import catalogue as m
 
 _BY = "op, device"
 _OP = "{{op}} {{device}}"
-_SHARE = (
-    f"{q.rate(m.OP_DURATION, '_sum', _BY)} / on() group_left() "
-    f"({q.rate(m.OP_DURATION, '_sum')} > 0)"
-)
+_TIME = q.rate(m.OP_DURATION, "_sum", _BY)
+# Not the pooled total: `rate` extrapolates each young series apart, so shares would miss 100%.
+_SHARE = f"{_TIME} / on() group_left() (sum({_TIME}) > 0)"
 
 BOARD = Board(
     "ops",
