@@ -13,6 +13,7 @@ from processes import (
     free_port,
     op_library,
     prometheus,
+    run,
     script,
     succeed,
     wait_for,
@@ -138,6 +139,36 @@ def test_spawned_ranks_are_labelled_and_fsdps_collectives_are_measured(tmp_path,
         labels = {"collective": collective, "rank": "1"}
         assert sample(scrape, "obsrt_collective_duration_seconds_count", **labels) == 3
         assert sample(scrape, "obsrt_collective_bytes_total", **labels) == 3 * elements * 4
+
+
+@pytest.mark.parametrize("status", [0, 3])
+def test_a_collective_that_ends_during_shutdown_leaves_the_exit_code_alone(tmp_path, status):
+    source = """
+        import os, sys, time, torch, torch.distributed as dist
+        rank, store, shutting_down = int(sys.argv[1]), sys.argv[2], sys.argv[2] + ".down"
+        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+
+        class Lingering:
+            def __del__(self, mkdir=os.mkdir, sleep=time.sleep, path=shutting_down):
+                mkdir(path)
+                while not self.work.is_completed():
+                    sleep(0.01)
+                sleep(0.3)
+
+        if rank == 0:
+            last = Lingering()
+            last.work = dist.all_reduce(torch.ones(4), async_op=True)
+            sys.exit(int(sys.argv[3]))
+        while not os.path.exists(shutting_down):
+            time.sleep(0.01)
+        dist.all_reduce(torch.ones(4))
+    """
+    program, store, metrics = script(tmp_path, source), tmp_path / "store", tmp_path / "metrics"
+    with background(sys.executable, program, 1, store, log=tmp_path / "log"):
+        options = ["--port=off", "--metrics-file", metrics]
+        ended = run(*OBSRT, "run", *options, program, 0, store, status, timeout=120)
+    assert ended.returncode == status, ended.stderr
+    assert sample(metrics.read_text(), "obsrt_collective_bytes_total", rank="0") == 16
 
 
 def test_a_collective_that_returns_no_work_is_timed(tmp_path):

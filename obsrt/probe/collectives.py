@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_leaves
 from obsrt.ledger import Ledger
 from obsrt.messages import harmless
 from obsrt.patches import Patches, never_compiled
-from obsrt.probe import keys
+from obsrt.probe import callbacks, keys
 from obsrt.probe.device_time import MAX_PENDING, DeviceTimer, spare_events, take_event
 from obsrt.probe.python_calls import Overload, is_traced
 from obsrt.snapshot import CollectiveKey
@@ -83,6 +83,7 @@ class Collectives:
         finally:
             _current = None
             patches.undo()
+            harmless(callbacks.withdraw_all)()
 
     def _patch(self, patches: Patches, take_rank: Callable[[int], None]) -> None:
         update, real_wait = dist.distributed_c10d._update_default_pg, dist.Work.wait
@@ -118,7 +119,7 @@ class Collectives:
 
     @harmless
     def _follow(self, key: CollectiveKey, work: Any, start: Any, index: int | None) -> None:
-        def ended(future: object = None) -> None:
+        def ended() -> None:
             if index is None:
                 self._ended(key, start)
             # NCCL's future calls back at once, on a stream that waits for the result.
@@ -128,7 +129,7 @@ class Collectives:
         if work is None or (work := dist.Work.unbox(work)) is None:  # it ran on the current stream
             return ended()
         try:
-            work.get_future().add_done_callback(harmless(ended))
+            callbacks.when_done(work.get_future(), harmless(ended))
         except RuntimeError:  # gloo has no future for some, which end at their wait()
             if index is None:
                 vars(self._unwaited).setdefault("calls", deque(maxlen=64)).append((key, start))
