@@ -127,12 +127,13 @@ def test_views_nesting_and_whole_modules_read_as_torch_loads_them(save, tmp_path
 
 def test_chunks_from_several_ranks_are_put_together(tmp_path):
     source = """
-        import sys, torch, torch.distributed.checkpoint as dcp
+        import os, sys, torch, torch.distributed.checkpoint as dcp
         from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
         mesh, whole = init_device_mesh("cpu", (2,)), torch.arange(35.0).view(5, 7)
         parts = {f"by{dim}": distribute_tensor(whole, mesh, [Shard(dim)]) for dim in (0, 1)}
         dcp.save(parts, checkpoint_id=sys.argv[1])
-        torch.distributed.destroy_process_group()
+        torch.distributed.barrier()
+        os._exit(0)  # the mesh keeps gloo's threads alive, and they can abort Python's shutdown
     """
     succeed(
         sys.executable,
