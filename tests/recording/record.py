@@ -8,10 +8,13 @@ It writes recording.json beside itself. obsrt takes no part in the counting.
 import contextlib
 import json
 import multiprocessing
+import os
 import sys
 import time
 import warnings
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.pool import Pool
 from pathlib import Path
 from typing import Any
@@ -22,6 +25,7 @@ from samples import entry_names, samples_of
 
 RECORDING = Path(__file__).with_name("recording.json")
 TOTAL_SECONDS, PEAKS_SECONDS, ENTRY_SECONDS = 540, 150, 60
+WORKERS = max(1, min(8, len(os.sched_getaffinity(0)) // 2))
 
 
 class Worker:
@@ -63,22 +67,33 @@ def _trimmed(counts: list[int]) -> list[int]:
 
 
 def record_counts(names: Sequence[str], device: str, deadline: float) -> dict[str, Any]:
-    counts, missing = {}, {}
-    with contextlib.closing(Worker()) as worker:
-        for done, name in enumerate(names):
-            if (seconds := min(ENTRY_SECONDS, deadline - time.monotonic())) <= 0:
-                missing[name] = "time ran out"
-                continue
-            try:
-                counts[name] = worker.call(seconds, record_entry, name, device)
-            except Exception as error:
-                missing[name] = f"{type(error).__name__}: {error}".partition("\n")[0]
-                print(f"{name}: {missing[name]}", file=sys.stderr)
-                if not done:
-                    raise  # it is the machine, and not the op
-            if done % 100 == 0:
-                print(f"{done} of {len(names)}", file=sys.stderr)
-    return {"columns": Seen._fields, "counts": counts, "missing": missing}
+    counts, missing, left = {}, {}, deque(names)
+
+    def work() -> None:
+        with contextlib.closing(Worker()) as worker, contextlib.suppress(IndexError):
+            while name := left.popleft():
+                if (seconds := min(ENTRY_SECONDS, deadline - time.monotonic())) <= 0:
+                    missing[name] = "time ran out"
+                    continue
+                try:
+                    counts[name] = worker.call(seconds, record_entry, name, device)
+                except Exception as error:
+                    missing[name] = f"{type(error).__name__}: {error}".partition("\n")[0]
+                    print(f"{name}: {missing[name]}", file=sys.stderr)
+                    if name == names[0]:
+                        left.clear()
+                        raise  # it is the machine, and not the op
+                if len(left) % 100 == 0:
+                    print(f"{len(left)} of {len(names)} are left", file=sys.stderr)
+
+    with ThreadPoolExecutor(WORKERS) as pool:
+        for each in [pool.submit(work) for _ in range(WORKERS)]:
+            each.result()
+    return {
+        "columns": Seen._fields,
+        "counts": {name: counts[name] for name in names if name in counts},
+        "missing": missing,
+    }
 
 
 def measure_peaks() -> dict[str, int]:
