@@ -21,6 +21,7 @@ MAX_LABELS = 16
 MAX_SIMULATED_GPUS = 32
 
 _OFF = ("none", "off", "null", "false", "no", "~")
+_ON = ("on", "true", "yes")
 # A user's label replaces any other of obsrt's, such as `run`, so that a new one breaks no setting.
 _TAKEN_LABELS = """
     job instance rank le op device src dst cause site collective function stage graph_pass scheme
@@ -92,6 +93,20 @@ def _path(text: str) -> str:
 
 def _path_or_uri(text: str) -> str:
     return text if scheme_of(text) else _path(text)
+
+
+def _or_off(parse: Callable[[str], Any], off: object = None) -> Callable[[str], Any]:
+    """For a setting whose value is a name, so that no word of a switch's is taken for one."""
+    return lambda text: off if text.lower() in _OFF else _named(parse)(text)
+
+
+def _named(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+    def parse_name(text: str) -> Any:
+        if text.lower() in (*_OFF, *_ON):
+            raise ValueError(f"it is no switch. For a file of that name, write ./{text}")
+        return parse(text)
+
+    return parse_name
 
 
 def _plugins(text: str) -> tuple[str, ...]:
@@ -168,7 +183,7 @@ class Settings:
     )
     simulate_gpus: int = _setting(
         0,
-        lambda text: _whole_number(text, MAX_SIMULATED_GPUS),
+        lambda text: 0 if text.lower() in _OFF else _whole_number(text, MAX_SIMULATED_GPUS),
         "N",
         f"Add up to {MAX_SIMULATED_GPUS} simulated GPUs, and hide the real ones.",
     )
@@ -184,23 +199,26 @@ class Settings:
         "free one if it is taken.",
     )
     tls_cert: str | None = _setting(
-        None, _path, "FILE", "Serve HTTPS with this PEM certificate, which may hold its key too."
+        None,
+        _or_off(_path),
+        "FILE",
+        "Serve HTTPS with this PEM certificate, which may hold its key too.",
     )
-    tls_key: str | None = _setting(None, _path, "FILE", "The certificate's private key.")
+    tls_key: str | None = _setting(None, _or_off(_path), "FILE", "The certificate's private key.")
     token_file: str | None = _setting(
-        None, _path, "FILE", "Answer only requests that bear the token in this file."
+        None, _or_off(_path), "FILE", "Answer only requests that bear the token in this file."
     )
     discovery_dir: str | None = _setting(
         "/tmp/obsrt-targets",
-        lambda text: None if text.lower() in _OFF else _path(text),
+        _or_off(_path),
         "DIR",
         "Announce the endpoint here, for Prometheus's file discovery; off announces nothing.",
     )
     push_url: str | None = _setting(
-        None, _url, "URL", "Push the last figures to this Pushgateway on exit."
+        None, _or_off(_url), "URL", "Push the last figures to this Pushgateway on exit."
     )
     labels: tuple[tuple[str, str], ...] = _setting(
-        (), _labels, "NAME=VALUE,...", f"Up to {MAX_LABELS} labels for every series."
+        (), _or_off(_labels, ()), "NAME=VALUE,...", f"Up to {MAX_LABELS} labels for every series."
     )
     children: bool = _setting(True, _switch, "BOOL", "Watch the program's child processes too.")
     probe: str = _setting(
@@ -210,10 +228,16 @@ class Settings:
         "native, python, or auto: native if it can be built, else python.",
     )
     metrics_file: str | None = _setting(
-        None, _path_or_uri, "FILE", "Write the last scrape here on exit, in Prometheus text format."
+        None,
+        _or_off(_path_or_uri),
+        "FILE",
+        "Write the last scrape here on exit, in Prometheus text format.",
     )
     report: str | None = _setting(
-        None, _path_or_uri, "FILE.json", "Write the findings and totals here on exit, as JSON."
+        None,
+        _or_off(_path_or_uri),
+        "FILE.json",
+        "Write the findings and totals here on exit, as JSON.",
     )
     device_time_every: int = _setting(
         5000,
@@ -266,10 +290,13 @@ class Settings:
         "Hand every obsrt.function to torch.compile: off, on, or max, which also tunes kernels.",
     )
     plugins: tuple[str, ...] = _setting(
-        (), _plugins, "PATH,...", "Plugins to load besides the installed ones: paths or modules."
+        (),
+        _or_off(_plugins, ()),
+        "PATH,...",
+        "Plugins to load besides the installed ones: paths or modules.",
     )
     cache_dir: str | None = _setting(
-        None, _path, "DIR", "Where builds are kept, instead of $XDG_CACHE_HOME/obsrt."
+        None, _named(_path), "DIR", "Where builds are kept, instead of $XDG_CACHE_HOME/obsrt."
     )
     anatomy: str = _setting(
         "on",
@@ -279,6 +306,13 @@ class Settings:
     )
     check_numerics: bool = _setting(
         False, _switch, "BOOL", "Name the first op that makes a NaN or an infinity. It is slow."
+    )
+    cluster_secret: str | None = _setting(
+        None,
+        _named(_path),
+        "FILE",
+        "What a context and its workers share, instead of $XDG_CONFIG_HOME/obsrt/cluster.pem. It "
+        "is made on first use.",
     )
 
     port_is_named: bool = field(default=False, compare=False)  # by the user, even if as 9494

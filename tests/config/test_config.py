@@ -51,6 +51,8 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
         ("buckets: [2, 1]", "must increase"),
         (f"buckets: {list(range(1, 17))}", "1 to 15 bounds"),
         ("policy: [warn]", "plain value"),
+        ("report: on", "report cannot be 'on': it is no switch"),
+        ("cache_dir: off", "write ./off"),
         ("policy=warn", "key: value"),
         ("policy: 'warn", "not valid YAML"),
         ("[" * 5000, "nested too deeply"),
@@ -61,6 +63,14 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(load, content):
 def test_a_bad_file_gets_an_error_that_names_the_cause(load, content, message):
     with pytest.raises(ConfigError, match=message):
         load(content)
+
+
+@pytest.mark.parametrize("word", ["off", "No", "false", "none"])
+def test_what_takes_a_name_can_be_turned_off(load, word):
+    names = "report metrics_file push_url token_file tls_cert tls_key plugins labels simulate_gpus"
+    assert load("".join(f"{name}: {word}\n" for name in names.split())) == load("")
+    assert load("report: run.json", report=False).report is None
+    assert load(f"report: ./{word}").report.endswith(f"/{word}")
 
 
 def test_a_misspelled_variable_or_argument_is_named(monkeypatch):
