@@ -7,7 +7,7 @@ from obsrt.config.settings import CLUSTER_ADDRESS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "It runs whatever its cluster sends it. Its own endpoint takes any free port."
+    parser.epilog = "It serves only those who hold its secret. Its endpoint takes any free port."
     parser.add_argument("--task", type=int, required=True, metavar="N", help="Its number, from 0.")
     parser.add_argument("--job", default="worker", metavar="NAME", help="Its job (worker).")
     parser.add_argument(

@@ -2,10 +2,15 @@
 
 import contextlib
 import itertools
+import pickle
 import re
 import signal
+import socket
+import ssl
+import struct
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -15,6 +20,9 @@ from processes import OBSRT, ROOT, announced_port, background, free_port, get, r
 from workers import cluster
 
 import obsrt
+from obsrt.config.settings import Settings
+from obsrt.runtime.remote import transport
+from obsrt.runtime.remote.secret import Secret
 
 TASKS = ["/job:worker/task:0/device:CPU:0", "/job:worker/task:1/device:CPU:0"]
 A, B = torch.arange(4.0).view(2, 2), torch.eye(2) * 3
@@ -163,16 +171,71 @@ class TestWithLivingWorkers:
             result.sum().backward()
 
     def test_every_socket_is_on_loopback(self, context):
-        listening = {
-            fields[9]: fields[1].partition(":")[0]
-            for table in Path("/proc/net").glob("tcp*")
-            for fields in map(str.split, table.read_text().splitlines()[1:])
-            if fields[3] == "0A"
-        }
         for pid in ["self", *(each.pid for each in context.workers)]:
-            links = [each for each in Path(f"/proc/{pid}/fd").iterdir() if each.exists()]
-            inodes = [str(each.readlink()).removeprefix("socket:[")[:-1] for each in links]
-            assert {listening[each] for each in inodes if each in listening} == {"0100007F"}
+            assert {host for host, _ in listening(pid)} == {"0100007F"}
+
+    @pytest.mark.parametrize("how", ["plain", "no certificate", "another secret"])
+    def test_nothing_of_a_stranger_s_is_unpickled(self, context, tmp_path, how):
+        class MakesAFile:
+            def __reduce__(self):
+                return Path.touch, (tmp_path / "unpickled",)
+
+        content = pickle.dumps(MakesAFile())
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        if how == "another secret":
+            tls.load_cert_chain(Secret(Settings(cluster_secret=tmp_path / "other.pem")).path)
+        for pid in ["self", *(each.pid for each in context.workers)]:
+            ((_, port),) = listening(pid)
+            with contextlib.ExitStack() as stack, contextlib.suppress(OSError):
+                line = stack.enter_context(socket.create_connection(("127.0.0.1", port), 60))
+                line = line if how == "plain" else stack.enter_context(tls.wrap_socket(line))
+                line.sendall(struct.pack("!Q", len(content)) + content)
+                while line.recv(100):
+                    pass
+        assert not (tmp_path / "unpickled").exists()
+        assert context.copy(A, TASKS[0]).tensor().equal(A)
+
+    def test_a_part_of_a_large_tensor_travels_alone(self):
+        part = torch.ones(1000, 1000)[0]
+        assert len(pickle.dumps(transport.portable(part))) < 2 * part.nbytes
+
+
+def listening(pid):
+    """The host, as the kernel spells it, and the port of each of the process's servers."""
+    links = [each for each in Path(f"/proc/{pid}/fd").iterdir() if each.exists()]
+    inodes = {str(each.readlink()).removeprefix("socket:[")[:-1] for each in links}
+    return {
+        (fields[1].partition(":")[0], int(fields[1].partition(":")[2], 16))
+        for table in Path("/proc/net").glob("tcp*")
+        for fields in map(str.split, table.read_text().splitlines()[1:])
+        if fields[3] == "0A" and fields[9] in inodes
+    }
+
+
+def test_a_worker_and_a_context_with_different_secrets_both_say_so(tmp_path):
+    address, log = f"127.0.0.1:{free_port()}", tmp_path / "log"
+    options = "--task=0", "--cluster", address, "--cluster-secret", tmp_path / "other.pem"
+    with background(*OBSRT, "worker", *options, log=log) as worker:
+        wait_for((tmp_path / "other.pem").exists, "the worker's secret")
+        with pytest.raises(obsrt.WorkerError, match="Someone came who lacks the secret in"):
+            obsrt.Context().join_cluster({"worker": 1}, address, join_timeout=5)
+        assert worker.wait(60) == 2
+    assert f"whoever listens at {address} does not hold the secret" in log.read_text()
+
+
+def test_a_secret_is_made_once_and_for_its_user_alone(tmp_path):
+    settings = Settings(cluster_secret=(path := tmp_path / "new" / "cluster.pem"))
+    with ThreadPoolExecutor(4) as pool:
+        assert len(set(pool.map(lambda x: Secret(x).path.read_text(), [settings] * 4))) == 1
+    assert list(path.parent.iterdir()) == [path] and path.stat().st_mode & 0o777 == 0o600
+    path.chmod(0o644)
+    with pytest.raises(obsrt.ConfigError, match="other users can get at"):
+        Secret(settings)
+    path.chmod(0o600)
+    path.write_text(path.read_text()[:100])
+    with pytest.raises(obsrt.ConfigError, match="holds no cluster's secret"):
+        Secret(settings)
 
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
@@ -205,7 +268,6 @@ def test_a_worker_ends_when_its_context_is_killed(tmp_path):
         subprocess.run([OBSRT[0], "-c", source], timeout=120)
         assert worker.wait(60) == 1
     assert f"the context at {address} is gone" in log.read_text()
-    assert "runs any pickle from whoever reaches its port" in log.read_text()
 
 
 def test_the_manuals_example_runs(tmp_path):

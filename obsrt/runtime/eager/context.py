@@ -138,6 +138,8 @@ class Context:
         """
         from obsrt.runtime.remote.cluster import Cluster
 
+        if self._cluster:
+            raise DeviceError("this context has joined a cluster already.")
         self._cluster = Cluster(self, jobs, address, timeout, join_timeout)
 
     @property

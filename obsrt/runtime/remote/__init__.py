@@ -1,1 +1,1 @@
-"""Remote devices: a context and its workers, on torch.distributed.rpc."""
+"""Remote devices: a context and its workers."""

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import atexit
 import hashlib
-import json
+import os
 import re
 import time
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._C._distributed_rpc import _is_current_rpc_agent_set
-from torch.distributed import rpc
 
-from obsrt.base.errors import ConfigError, DeviceError, WorkerError
+from obsrt.base.errors import ConfigError, DeviceError
 from obsrt.devices.device_name import LOCAL, DeviceName
 from obsrt.devices.names import label
 from obsrt.events.listeners import tell
 from obsrt.record import sites
 from obsrt.record.keys import CopyKey, Route
+from obsrt.record.running import current_settings
 from obsrt.runtime.eager import state
 from obsrt.runtime.eager.calls import Call, part_on
 from obsrt.runtime.eager.devices import Device
@@ -29,8 +28,10 @@ from obsrt.runtime.eager.modes import current_modes
 from obsrt.runtime.eager.random_state import RandomState
 from obsrt.runtime.remote import transport, worker
 from obsrt.runtime.remote.functions import pickled
+from obsrt.runtime.remote.gathering import Gathering
 from obsrt.runtime.remote.handles import Fetched, RemoteDevice, RemoteHandle, RemoteTensor
 from obsrt.runtime.remote.link import Link
+from obsrt.runtime.remote.secret import Secret
 
 if TYPE_CHECKING:
     from obsrt.runtime.eager.context import Context
@@ -50,45 +51,30 @@ class Cluster:
         tasks = _tasks(jobs)
         if not (timeout > 0 and join_timeout > 0):
             raise ConfigError("a cluster's timeouts must be over 0 seconds.")
-        if _is_current_rpc_agent_set():
-            raise DeviceError("this process is in an RPC group already, and can be in only one.")
-        self._context = context
-        self._store = transport.host_store(address, join_timeout)
+        self._context, secret = context, Secret(current_settings())
+        self._gathering: Gathering | None = Gathering(tasks, address, secret)
         try:
-            self._gather(list(tasks), address, join_timeout)
+            offers = self._gathering.wait(join_timeout)
         except BaseException:
-            del self._store  # which frees the port
+            self._gathering.close(dismisses=False)
             raise
-        self._links = [Link(task, timeout) for task in tasks]
+        self._links = [Link(each.task, each.address, secret, timeout) for each in offers]
         self.devices = [
             RemoteDevice(link, DeviceName(job, 0, task, kind, index), spelled)
-            for link, (job, task) in zip(self._links, tasks.values(), strict=True)
-            for kind, index, spelled in json.loads(self._store.get(f"obsrt{link.task}"))
+            for link, offer, (job, task) in zip(self._links, offers, tasks.values(), strict=True)
+            for kind, index, spelled in offer.devices
         ]
+        self._pid = os.getpid()
         atexit.register(self.close)
 
-    def _gather(self, tasks: list[str], address: str, seconds: float) -> None:
-        self._store.set(transport.PLAN_KEY, json.dumps({"tasks": tasks, "join_seconds": seconds}))
-        deadline = time.monotonic() + seconds
-        while missing := [task for task in tasks if not self._store.check([f"obsrt{task}"])]:
-            if time.monotonic() > deadline:
-                raise WorkerError(
-                    f"{', '.join(missing)} did not join within {seconds:g} s. Start each with: "
-                    f"obsrt worker --cluster {address} --job NAME --task N"
-                )
-            time.sleep(0.05)
-        self._store.set("obsrt/complete", "")
-        transport.enter(self._store, address, transport.CLIENT, 0, 1 + len(tasks), seconds)
-
     def close(self) -> None:
-        """Ends the workers."""
-        if hasattr(self, "_store"):
+        """Ends the workers, unless this is a forked child."""
+        gathering, self._gathering = self._gathering, None
+        if gathering and self._pid == os.getpid():
             atexit.unregister(self.close)
             for link in self._links:
                 link.close()
-            rpc.shutdown(graceful=False)
-            transport.forget_store()
-            del self._store
+            gathering.close(dismisses=True)
 
     def choose(self, request: DeviceName, inputs: list[Handle]) -> RemoteDevice | None:
         """None means this process. With no request, a call follows its first remote input."""
@@ -275,7 +261,7 @@ def _for_sending(handle: Handle, is_written: bool) -> Any:
     needs_gradient = tensor.requires_grad and torch.is_grad_enabled()
     if needs_gradient and not isinstance(tensor.grad_fn, Fetched._backward_cls):
         raise DeviceError("gradients do not cross between tasks. Detach the input, or use no_grad.")
-    return tensor.detach().cpu().requires_grad_(needs_gradient)
+    return transport.portable(tensor).requires_grad_(needs_gradient)
 
 
 def _book_inputs(

@@ -1,4 +1,4 @@
-"""The context's line to one worker: calls that cannot hang, a heartbeat, and freeing."""
+"""A line to one worker: calls that cannot hang, a heartbeat, and freeing."""
 
 import contextlib
 import pickle
@@ -7,21 +7,20 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from torch.distributed import rpc
-
 from obsrt.base.errors import WorkerError
-from obsrt.runtime.remote import transport, worker
-
-_POLL_SECONDS = 0.05
+from obsrt.runtime.remote import worker
+from obsrt.runtime.remote.secret import Secret
+from obsrt.runtime.remote.transport import Address, Connection, Peer
 
 
 class Link:
-    def __init__(self, task: str, timeout: float) -> None:
-        self.task, self._timeout = task, timeout
+    def __init__(self, task: str, address: Address, secret: Secret, timeout: float) -> None:
+        self.task, self._timeout, self._peer = task, timeout, Peer(address, secret)
         self.loss: str | None = None
         self.defined: dict[str, object] = {}  # a digest of each function that it has been sent
         self.defining = threading.Lock()  # held from then until the function has run
-        # A finalizer may run anywhere, even inside an RPC, and only this queue is safe there.
+        self._dependent: set[Connection] = set()  # those whose call cannot end without it
+        # A finalizer may run anywhere, even inside a call, and only this queue is safe there.
         self._unwanted: queue.SimpleQueue[int | None] = queue.SimpleQueue()
         self.release = self._unwanted.put
         self._beating = threading.Thread(target=self._beat, name="obsrt-heartbeat", daemon=True)
@@ -29,17 +28,16 @@ class Link:
 
     def call(self, function: Any, *args: Any, needs: Sequence["Link"] = ()) -> worker.Reply:
         """It may take any time, for as long as this worker and those it `needs` are alive."""
-        links, done = [self, *needs], threading.Event()
+        links = [self, *needs]
         _check(links)
         try:
-            future = self._send(worker.answer, (function, *args), timeout=0)
-            future.add_done_callback(lambda _: done.set())
-            while not done.wait(_POLL_SECONDS):
+            with self._peer.connection(self._timeout) as line, contextlib.ExitStack() as waiting:
+                for link in links:
+                    link._dependent.add(line)
+                    waiting.callback(link._dependent.discard, line)
                 _check(links)
-            reply: worker.Reply = future.wait()
-        except WorkerError:
-            raise
-        except RuntimeError as error:
+                reply: worker.Reply = line.ask((function, *args))
+        except OSError as error:
             self.ping(needs)
             raise WorkerError(f"a call to {self.task} failed: {error}") from None
         if reply.error is None:
@@ -59,26 +57,27 @@ class Link:
     def close(self) -> None:
         self._unwanted.put(None)
         self._beating.join()
-        if not self.loss:
-            self.loss = "its context has left the cluster"
-            with contextlib.suppress(RuntimeError):  # it may be gone before it has answered
-                self._send(worker.stop, (), self._timeout).wait()
+        self._lose("its context has left the cluster")
 
-    def _send(self, function: Any, args: Any, timeout: float) -> Any:
-        return rpc.rpc_async(transport.rpc_name(self.task), function, args, timeout=timeout)
+    def _lose(self, why: str) -> None:
+        self.loss = self.loss or why
+        for line in list(self._dependent):
+            line.interrupt()
+        self._peer.close()
 
     def _free(self, numbers: list[int]) -> int:
-        try:
-            # A beat is sent each quarter of the timeout, and gets the rest to come back.
-            return (
-                0
-                if self.loss
-                else int(self._send(worker.free, (numbers,), self._timeout * 0.75).wait())
-            )
-        except RuntimeError as error:
-            is_silent = "timeout" in str(error).lower()
-            self.loss = f"it has not answered for {self._timeout:g} s" if is_silent else str(error)
+        if self.loss:
             return 0
+        # A beat is sent each quarter of the timeout, and gets the rest to come back.
+        seconds = self._timeout * 0.75
+        try:
+            with self._peer.connection(seconds) as line:
+                return int(line.ask((worker.free, numbers), seconds).value)
+        except TimeoutError:
+            self._lose(f"it has not answered for {self._timeout:g} s")
+        except OSError as error:
+            self._lose(str(error))
+        return 0
 
     def _beat(self) -> None:
         while not self.loss:

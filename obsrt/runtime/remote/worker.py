@@ -1,34 +1,30 @@
 """One task of a cluster: it holds tensors by number, and runs ops and functions on them.
 
-The functions that take no `self` are called over RPC.
+A call is a tuple of one of this module's functions and its arguments, and gets a `Reply`.
 """
 
 import contextlib
 import itertools
-import json
 import pickle
-import socket
 import threading
 import time
-from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
-from torch._C._distributed_c10d import TCPStore
-from torch.distributed import rpc
 from torch.utils._pytree import tree_map
 
 from obsrt.base.errors import DeviceError
 from obsrt.base.messages import say
 from obsrt.devices.device_name import DeviceName
-from obsrt.probe import keys
+from obsrt.record.running import current_settings
 from obsrt.runtime.eager.context import Context
 from obsrt.runtime.eager.hazards import storage_of
 from obsrt.runtime.eager.modes import Modes
 from obsrt.runtime.eager.random_state import RandomState
 from obsrt.runtime.remote import transport
 from obsrt.runtime.remote.functions import SentFunction, borrowed, check_writable
+from obsrt.runtime.remote.gathering import Offer, find_context
+from obsrt.runtime.remote.secret import Secret
 
 
 class Held(NamedTuple):
@@ -71,7 +67,8 @@ class Reply(NamedTuple):
 
 _tensors: dict[int, torch.Tensor] = {}
 _numbers = itertools.count()
-_stopped = threading.Event()
+_peers: dict[str, transport.Peer] = {}  # by task
+_has_joined = threading.Event()
 _drawing = threading.Lock()  # the generators serve one call at a time
 _context: Context
 _task: str
@@ -81,53 +78,34 @@ def serve(address: str, job: str, task: int, wait_seconds: float) -> int:
     """Until the context leaves. Returns 0, or 1 if it was lost."""
     global _context, _task
     _context, _task = Context(), transport.task_name(job, task)
-    say(
-        "warning: a worker runs any pickle from whoever reaches its port, as all of "
-        "torch.distributed.rpc does. Use it only on a host and a network that you trust."
-    )
-    store = _find_store(address, wait_seconds)
-    plan = json.loads(store.get(transport.PLAN_KEY))
-    if _task not in plan["tasks"]:
-        raise DeviceError(
-            f"the cluster at {address} has no {_task}, only {', '.join(plan['tasks'])}."
-        )
-    if store.add(f"obsrt/claims{_task}", 1) > 1:
-        raise DeviceError(f"another worker already serves {_task} at {address}.")
-    store.set(
-        f"obsrt{_task}",
-        json.dumps([(x.type, x.parsed.index, str(x.torch_device)) for x in _context.devices()]),
-    )
-    store.wait(["obsrt/complete"])
-    rank, size = 1 + plan["tasks"].index(_task), 1 + len(plan["tasks"])
-    transport.enter(store, address, _task, rank, size, plan["join_seconds"])
-    say(f"serving {_task} for the context at {address}")
+    secret = Secret(current_settings())
+    with contextlib.closing(find_context(address, secret, wait_seconds)) as context:
+        host = context.socket.getsockname()[0]  # so loopback, if the cluster's address is
+        devices = [(x.type, x.parsed.index, str(x.torch_device)) for x in _context.devices()]
+        with contextlib.closing(transport.Server((host, 0), secret, _answer_calls)) as server:
+            try:
+                answer = context.ask(Offer(_task, (host, server.port), devices))
+                if isinstance(answer, str):
+                    raise DeviceError(answer)
+                _peers.update({name: transport.Peer(at, secret) for name, at in answer.items()})
+                _has_joined.set()
+                say(f"serving {_task} for the context at {address}")
+                context.receive()
+            except OSError:
+                say(f"error: the context at {address} is gone")
+                return 1
+    return 0
+
+
+def _answer_calls(connection: transport.Connection) -> None:
+    _has_joined.wait()
+    while True:
+        connection.send(_answer(connection.receive_pickle()))
+
+
+def _answer(content: bytes) -> Reply:
     try:
-        while not _stopped.wait(1):
-            store.check([transport.PLAN_KEY])  # the store ends with the context's process
-    except dist.DistError:
-        if not _stopped.is_set():
-            say(f"error: the context at {address} is gone")
-    finally:
-        rpc.shutdown(graceful=False)
-    return int(not _stopped.is_set())
-
-
-def _find_store(address: str, seconds: float) -> Any:
-    host, port = transport.parse_address(address)
-    deadline = time.monotonic() + seconds
-    while True:  # since the store's own retries fill stderr
-        try:
-            socket.create_connection((host, port), timeout=5).close()
-            return TCPStore(host, port, timeout=timedelta(seconds=max(seconds, 60)))
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise DeviceError(f"no context opened a cluster at {address}: {error}.") from None
-            time.sleep(0.1)
-
-
-def answer(function: Any, *args: Any) -> Reply:
-    keys.set_watched(True)  # RPC's threads are not Python's
-    try:
+        function, *args = transport.unpickled(content)  # which may name a module that is not here
         result = function(*args)
         return result if isinstance(result, Reply) else Reply(result)
     except Exception as error:
@@ -160,8 +138,8 @@ def execute(request: Request) -> Reply:
             numbers[id(tensor)] = value.number
             return tensor
         if (key := (value.task, value.number)) not in arrived:
-            started, source = time.perf_counter(), transport.rpc_name(value.task)
-            take(key, rpc.rpc_sync(source, fetch, (value.number,), timeout=0))
+            started = time.perf_counter()
+            take(key, _fetch_from(value.task, value.number))
             fetches.append(time.perf_counter() - started)
         return arrived[key]
 
@@ -188,7 +166,15 @@ def execute(request: Request) -> Reply:
 
 def fetch(number: int) -> torch.Tensor:
     tensor = _tensors[number]
-    return tensor.detach().cpu().requires_grad_(tensor.requires_grad)
+    return transport.portable(tensor).requires_grad_(tensor.requires_grad)
+
+
+def _fetch_from(task: str, number: int) -> torch.Tensor:
+    with _peers[task].connection(transport.HANDSHAKE_SECONDS) as line:
+        reply: Reply = line.ask((fetch, number))
+    if reply.error:
+        raise pickle.loads(reply.error)
+    return reply.value  # type: ignore[no-any-return]
 
 
 def define(name: str, pickled: bytes, jit_compile: bool | None) -> None:
@@ -200,10 +186,6 @@ def free(numbers: list[int]) -> int:
     for number in numbers:
         _tensors.pop(number, None)
     return sum(each.nbytes for each in list(_tensors.values()))
-
-
-def stop() -> None:
-    _stopped.set()
 
 
 def _describe(number: int) -> Held:
