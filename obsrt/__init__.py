@@ -1,4 +1,7 @@
-"""See and control where every PyTorch op runs."""
+"""See and control where every PyTorch op runs.
+
+PYTEST_DONT_REWRITE: `obsrt run -m pytest` imports it before pytest could, which would warn.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -40,7 +43,8 @@ if TYPE_CHECKING:
     from obsrt.runtime.graph.functions import Function, function
     from obsrt.runtime.graph.sessions import GraphSession
     from obsrt.session.guards import allow, guard
-    from obsrt.session.session import Session, start, step
+    from obsrt.session.marks import step
+    from obsrt.session.session import Session, start
 
 _HOMES = {
     "DeviceName": "devices.device_name",
@@ -60,7 +64,8 @@ _HOMES = {
     "CheckpointReader": "runtime.checkpoint",
     **dict.fromkeys(["load_op_library", "load_plugin", "loaded_plugins"], "io.plugins.loading"),
     **dict.fromkeys(["allow", "guard"], "session.guards"),
-    **dict.fromkeys(["Session", "start", "step"], "session.session"),
+    **dict.fromkeys(["Session", "start"], "session.session"),
+    "step": "session.marks",
     "current_session": "record.running",
     "load_ipython_extension": "cli.magic",  # not in __all__, since it needs IPython
     "policy": "placement.policies",

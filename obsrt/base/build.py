@@ -17,11 +17,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from obsrt.base.errors import BuildError
+from obsrt.base.faults import pass_on
 from obsrt.base.installed import find_torch
 from obsrt.base.messages import say
 
 _PACKAGE = Path(__file__).parent.parent
-_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fno-plt", "-w")
+_FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fno-plt")
 _GET_A_COMPILER = "Install g++ 11 or later (apt-get install g++), or set CXX."
 
 
@@ -69,6 +70,7 @@ def ensure_built(target: Target, cache_dir: str | None) -> Path:
         prefix += f"{_digest(repr(compiler).encode())}-"
         return _cached(cache, prefix) or _build_once(target, compiler, cache, prefix)
     except OSError as error:
+        pass_on(error)
         raise BuildError(
             f"cannot build {target.title} in {cache}: {error}. "
             "Set OBSRT_CACHE_DIR to a writable directory."

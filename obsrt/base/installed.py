@@ -4,7 +4,6 @@ A program may set `CUDA_VISIBLE_DEVICES` or `OMP_NUM_THREADS` before its own `im
 Importing torch any earlier would change what it does.
 """
 
-import contextlib
 import functools
 import importlib.util
 import runpy
@@ -16,6 +15,7 @@ from types import ModuleType
 from typing import NamedTuple
 
 from obsrt.base.errors import ObsrtError
+from obsrt.base.faults import ignoring
 
 
 class Torch(NamedTuple):
@@ -48,7 +48,7 @@ class AfterImport:
 
     def cancel(self) -> None:
         self._callback = None
-        with contextlib.suppress(ValueError):
+        with ignoring(ValueError):
             sys.meta_path.remove(self)
 
     def _fire(self) -> None:
@@ -61,7 +61,8 @@ class AfterImport:
         if name != self._name:
             return None
         later = sys.meta_path[sys.meta_path.index(self) + 1 :]
-        specs = (finder.find_spec(name, path, target) for finder in later)  # type: ignore[arg-type]
+        finders = (each for each in later if hasattr(each, "find_spec"))
+        specs = (each.find_spec(name, path, target) for each in finders)  # type: ignore[arg-type]
         spec = next(filter(None, specs), None)
         if spec is None or spec.loader is None:
             return spec

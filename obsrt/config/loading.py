@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from obsrt.base.errors import ConfigError
+from obsrt.base.faults import pass_on
 from obsrt.base.messages import say_once
 from obsrt.base.text import nearest
 from obsrt.config.settings import DECLARATIONS, Settings, as_text
@@ -43,6 +44,7 @@ def _parse(entry: _Entry) -> Any:
             raise ValueError("a value is missing.")
         return DECLARATIONS[entry.name].parse(entry.text.strip())
     except ValueError as error:
+        pass_on(error)
         raise ConfigError(
             f"{entry.origin}{entry.name} cannot be {entry.text[:100]!r}: {error}"
         ) from None
@@ -90,6 +92,7 @@ def _from_file(path: str) -> Iterator[_Entry]:
         # Nodes keep their line, and values stay text, so that all sources share one parser.
         root = yaml.compose(content, Loader=yaml.BaseLoader)
     except OSError as error:
+        pass_on(error)
         raise ConfigError(f"cannot read {path}: {error.strerror}.") from None
     except yaml.YAMLError as error:
         raise ConfigError(f"{path} is not valid YAML: {error}") from None

@@ -1,6 +1,5 @@
 """How many cores this process can use, and whether more threads than that want them."""
 
-import contextlib
 import math
 import os
 import re
@@ -8,6 +7,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from obsrt.base.faults import ignoring, pass_on
 from obsrt.devices.cgroups import cgroups
 
 _QUOTA_FILES = {1: ("cpu.cfs_quota_us", "cpu.cfs_period_us"), 2: ("cpu.max",)}
@@ -23,9 +23,9 @@ class Crowd(NamedTuple):
 def usable_cores(root: Path = Path("/")) -> int:
     """By its affinity and its cgroup's quota."""
     cores = len(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError):
+    with ignoring(OSError):
         for version, group in cgroups(os.getpid(), "cpu", root):
-            with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+            with ignoring(OSError, ValueError):  # absent, or "max"
                 text = " ".join((group / name).read_text() for name in _QUOTA_FILES[version])
                 quota, period = map(int, text.split())
                 cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
@@ -36,7 +36,8 @@ def _stat(pid: str) -> list[bytes]:
     """The state, the parent, and so on. Empty if it has ended."""
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-    except OSError:
+    except OSError as error:
+        pass_on(error)
         return []
 
 
@@ -44,7 +45,8 @@ def _likeness(pid: str) -> object:
     try:
         command = re.sub(rb"\d+", b"", Path(f"/proc/{pid}/cmdline").read_bytes())
         return command, os.sched_getaffinity(int(pid))
-    except OSError:
+    except OSError as error:
+        pass_on(error)
         return None
 
 
@@ -54,7 +56,7 @@ class Cores:
     def __init__(self) -> None:
         self.pid, self._cores = os.getpid(), usable_cores()
         own, parent = str(self.pid), [b"%d" % os.getppid()]
-        children = (x.name for x in Path("/proc").glob("[0-9]*") if _stat(x.name)[1:2] == parent)
+        children = (x for x in os.listdir("/proc") if x.isdecimal() and _stat(x)[1:2] == parent)
         self._siblings = [x for x in children if x != own and _likeness(x) == _likeness(own)]
         self._running, self._looked = 0, -math.inf
 

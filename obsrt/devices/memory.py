@@ -1,6 +1,5 @@
 """Memory in use and in all, for the host and each device that the program has started."""
 
-import contextlib
 import itertools
 import os
 import re
@@ -8,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from obsrt.base.faults import ignoring
 from obsrt.devices.cgroups import cgroups
 from obsrt.record.keys import Gpu, MemoryKey
 
@@ -28,7 +28,7 @@ _HIERARCHIES = {
 
 def host_memory(pid: int, root: Path = Path("/")) -> Iterator[Reading]:
     total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    with contextlib.suppress(OSError, KeyError):  # it may have ended
+    with ignoring(OSError, KeyError):  # it may have ended
         status = _figures(root / f"proc/{pid}/status")
         yield MemoryKey("cpu", "resident"), status["VmRSS"] * 1024
         yield MemoryKey("cpu", "peak"), status["VmHWM"] * 1024
@@ -43,7 +43,7 @@ def kills_for_memory(pid: int, root: Path = Path("/")) -> int:
     """How many the kernel has made in this process's cgroup, or else on the host."""
     own = (group / _HIERARCHIES[version].events for version, group in cgroups(pid, "memory", root))
     for path in itertools.chain(own, [root / "proc/vmstat"]):
-        with contextlib.suppress(OSError, KeyError):
+        with ignoring(OSError, KeyError):
             return _figures(path)["oom_kill"]
     return 0
 
@@ -55,7 +55,7 @@ def _figures(path: Path) -> dict[str, int]:
 def _limits(pid: int, root: Path) -> Iterator[tuple[int, Path, tuple[str, ...]]]:
     for version, group in cgroups(pid, "memory", root):
         kind = _HIERARCHIES[version]
-        with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+        with ignoring(OSError, ValueError):  # absent, or "max"
             yield int((group / kind.limit).read_text()), group, kind.held
 
 
@@ -84,17 +84,18 @@ def gpus_in_use() -> Iterator[tuple[Gpu, list[Reading]]]:
         return
     for index in range(runtime.device_count()):
         # The allocator's own books: unlike mem_get_info, they create no context on the device.
-        stats = runtime.memory_stats(index)
-        if not stats.get("reserved_bytes.all.peak"):
+        stats = runtime.memory_stats_as_nested_dict(index)
+        allocated, reserved = (stats[f"{x}_bytes"]["all"] for x in ("allocated", "reserved"))
+        if not reserved["peak"]:
             continue
         gpu, capacity = gpu_at(index)
         device = gpu.device
         yield (
             gpu,
             [
-                (MemoryKey(device, "allocated"), stats["allocated_bytes.all.current"]),
-                (MemoryKey(device, "reserved"), stats["reserved_bytes.all.current"]),
-                (MemoryKey(device, "peak"), stats["allocated_bytes.all.peak"]),
+                (MemoryKey(device, "allocated"), allocated["current"]),
+                (MemoryKey(device, "reserved"), reserved["current"]),
+                (MemoryKey(device, "peak"), allocated["peak"]),
                 (MemoryKey(device, "total"), capacity),
             ],
         )

@@ -26,7 +26,8 @@ def anatomy(snapshot: Snapshot) -> Json | None:
     phases = {phase: sum(each.values()) for phase, each in times.items()}
     if not (whole := sum(phases.values())):
         return None
-    stacks = Stacks({k: x for k, x in snapshot.frames.items() if k.in_step == in_step}, whole)
+    frames = {k: x for k, x in snapshot.frames.items() if k.in_step == in_step}
+    stacks = Stacks(frames, whole - times["other"]["obsrt"])  # which is on no line
     found = {
         "per": "step" if in_step else "run",
         "seconds": whole,

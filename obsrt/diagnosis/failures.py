@@ -84,6 +84,11 @@ def _remedy(key: OutOfMemoryKey, growing: Finding | None) -> str:
         return "Memory had been growing with each step, as the finding on that says."
     if key.requested > key.capacity > 0:
         return "The request alone is more than there is. Check the sizes of that op's inputs."
+    if not key.requested:
+        return (
+            "The error does not say how much was asked for. Check the sizes of that op's inputs, "
+            "and what else uses the device."
+        )
     if key.cached + key.free >= key.requested and key.cached >= FRAGMENTED_SHARE * key.capacity > 0:
         return (
             f"This is fragmentation: {size(key.cached)} more were reserved and unused, but not in "

@@ -1,7 +1,9 @@
 """Findings from comparing steps: a rank's with the others', and late ones with early ones."""
 
+import bisect
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import groupby
 
 from obsrt.base.text import duration
 from obsrt.diagnosis.finding import Finding
@@ -27,7 +29,9 @@ def _usual(history: Sequence[Steps], figure: Callable[[Steps], float]) -> float:
 
 def _busy(steps: Steps, phase: str) -> float:
     times = steps.times[PHASES.index(phase) * len(ACTIVITIES) :]
-    return sum(x for name, x in zip(ACTIVITIES, times, strict=False) if name not in _WAITING)
+    return sum(
+        x for name, x in zip(ACTIVITIES, times, strict=False) if name not in (*_WAITING, "obsrt")
+    )
 
 
 def stragglers(ranks: Mapping[str, Run]) -> Iterator[Finding]:
@@ -74,23 +78,29 @@ def _lines(run: Run) -> dict[Site, float]:
 
 
 def slowdowns(run: Run) -> Iterator[Finding]:
-    history = run.history
+    """Each model is compared with itself alone, as in a search over their sizes."""
+    starts = sorted(row.first_step for row in run.snapshot.models.values())
+    for _, own in groupby(run.history, lambda steps: bisect.bisect_left(starts, steps.first)):
+        yield from _slowdown(run, list(own))
+
+
+def _slowdown(run: Run, history: list[Steps]) -> Iterator[Finding]:
     steps = sum(each.steps for each in history)
     if steps < LEAST_STEPS:
         return
     start = history[0].first
     early = [each for each in history if each.first < start + steps // 5]
     late = [each for each in history if each.first + each.steps > start + steps - steps // 5]
-    before, after = (_usual(part, lambda x: x.seconds) for part in (early, late))
+    before, after = (_usual(part, lambda x: x.programs_seconds) for part in (early, late))
     # A busy machine slows many steps, but hardly all of them.
-    quickest = min(each.seconds / each.steps for each in late)
+    quickest = min(each.programs_seconds / each.steps for each in late)
     if quickest < SLOWDOWN_FACTOR * before or after - before < LEAST_SECONDS:
         return
 
     def growth(figure: Callable[[Steps], float]) -> float:
         return _usual(late, figure) - _usual(early, figure)
 
-    quick = [x for x in history if x.seconds / x.steps < before + (after - before) / 4]
+    quick = [x for x in history if x.programs_seconds / x.steps < before + (after - before) / 4]
     since = quick[-1].first + quick[-1].steps - 1
     detail = f"from {duration(before)} to {duration(after)}, since step {since:,}"
     if run.accounted:
@@ -110,5 +120,5 @@ def slowdowns(run: Run) -> Iterator[Finding]:
         "Look for what grows from step to step: a list or tensor that is added to, a graph that "
         "is kept without detach(), hooks that pile up, or longer inputs. If nothing does, "
         "something else is using the machine.",
-        max(0, sum(each.seconds for each in history) / steps - before),
+        max(0, sum(each.programs_seconds for each in history) / steps - before),
     )

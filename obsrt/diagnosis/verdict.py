@@ -23,6 +23,8 @@ ACTIVITY_WORDS = {
     "gc": "garbage collection",
     "compile": "compiling",
     "python": "Python outside any op",
+    "threads": "waiting for other threads' ops",
+    "obsrt": "obsrt itself",
 }
 _NOTABLE = [
     name for name in ACTIVITY_WORDS if name not in ("ops", "loader")

@@ -5,6 +5,8 @@ current: recording from another would create a CUDA context there on the way bac
 """
 
 import contextlib
+import ctypes
+import functools
 import random
 import threading
 from collections import defaultdict, deque
@@ -13,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 
+from obsrt.base.faults import pass_on
 from obsrt.base.messages import say_once
 from obsrt.devices.names import label
 from obsrt.record.keys import MAX_OPS, Names, OpKey
@@ -23,6 +26,7 @@ MAX_PENDING = 64
 """For each device. While so many samples are unfinished, no more are taken."""
 
 _FIRST_GAP = 16
+_RELAXED = 2  # cudaStreamCaptureModeRelaxed
 
 
 class _Sample(NamedTuple):
@@ -99,16 +103,43 @@ class DeviceTimer:
                 may = not self._captures
                 if may:
                     stack.enter_context(torch.accelerator.device_index(index))
+                    stack.enter_context(_beside_any_capture())
                     may = not (
                         torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
                     )
-            except RuntimeError:
+            except RuntimeError as error:
+                pass_on(error)
                 may = False  # a fault of the device, which the program's own op reports
             try:
                 yield may
             except Exception as error:
+                pass_on(error)
                 self._every = 0
                 say_once(f"device time is no longer measured: {error!r}")
+
+
+@functools.cache
+def _exchange_capture_mode() -> Callable[[object], int] | None:
+    if hasattr(torch, "sim") or not torch.cuda.is_initialized():
+        return None
+    runtime = ctypes.PyDLL(torch._C.__file__)  # with the libraries that it has loaded
+    return getattr(
+        runtime, f"{'hip' if torch.version.hip else 'cuda'}ThreadExchangeStreamCaptureMode", None
+    )
+
+
+@contextlib.contextmanager
+def _beside_any_capture() -> Iterator[None]:
+    """By default, asking about an event breaks any thread's capture, such as one that C++ began."""
+    exchange, mode = _exchange_capture_mode(), ctypes.byref(ctypes.c_int(_RELAXED))
+    if not exchange:
+        yield
+        return
+    try:
+        exchange(mode)
+        yield
+    finally:
+        exchange(mode)
 
 
 # Events are reused and never destroyed, since destroying one also switches devices.

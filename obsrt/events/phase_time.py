@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 
-from obsrt.base.messages import harmless
 from obsrt.devices.names import label
 from obsrt.events.device_time import DeviceTimer, spare_events, take_event
 from obsrt.record.keys import PHASES, DeviceTimeKey
@@ -33,7 +32,6 @@ class PhaseTimer:
         self._step = _Step()
         self._unread: deque[tuple[int, list[_Mark]]] = deque()
 
-    @harmless
     def mark(self, phase: int, device: int, ends_step: bool) -> None:
         """At the end of a phase, or with -1 at the beginning of a step."""
         step = self._step

@@ -32,7 +32,7 @@ SYNCING_OPS = tuple(op for each in kernels_of() if WAIT in each.steps for op in 
 """Ops whose CUDA kernel waits where no dispatcher sees it. Each call counts as one sync."""
 
 READING_OPS = ("aten::equal", "aten::repeat_interleave.Tensor", "aten::bincount")
-"""Ops that count likewise under a dispatch mode, which hides the reads inside them."""
+"""Ops that count likewise on the Python probe, where a mode or a subclass hides their reads."""
 
 SET_UP_OPS = frozenset(
     f"aten::{name}"

@@ -5,20 +5,21 @@ the process. torch cannot remove a callback, so each hangs on a relay: a future 
 after the real one, unless it was completed here first.
 """
 
-import contextlib
 import ctypes
 import os
 import time
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from obsrt.base.faults import ignoring
+from obsrt.base.weak import WeakTable
+
 _PATIENCE_SECONDS = 1.0
 
 # An entry lasts as long as torch holds its callback.
-_relays: weakref.WeakKeyDictionary[Callable[[Any], None], Any] = weakref.WeakKeyDictionary()
+_relays = WeakTable[Any]()
 os.register_at_fork(after_in_child=_relays.clear)
 
 
@@ -36,8 +37,8 @@ def when_done(future: Any, action: Callable[[], None]) -> None:
 
 def withdraw_all() -> None:
     """Drop the actions that are not due yet, and let those that are running finish."""
-    for relay in list(_relays.values()):
-        with contextlib.suppress(RuntimeError):  # it has just completed
+    for relay in _relays.values():
+        with ignoring(RuntimeError):  # it has just completed
             relay.set_result(None)
             # It now holds a Python object, and freeing that would take the GIL too.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(relay))

@@ -1,6 +1,7 @@
 """Times `torch.distributed`'s collectives, wherever they are called: DDP calls them from C++.
 
-The kernels are Python for both probes, since a collective takes far longer than they do.
+The kernels are Python for both probes, since a collective takes far longer than they do. They are
+on BackendSelect, which is the one key that stays on inside a tensor subclass such as DTensor.
 
 On the host, a collective ends when its future does. On a device its future and its work are left
 alone: a callback would take a stream from the pool, make it wait and record the outputs on it, and
@@ -20,7 +21,8 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_leaves
 
-from obsrt.base.messages import harmless, say_once
+from obsrt.base.faults import ignoring
+from obsrt.base.messages import harmless
 from obsrt.base.patches import Patches, never_compiled
 from obsrt.base.thread_state import backward_callers, stack
 from obsrt.events.device_time import DeviceTimer
@@ -28,7 +30,7 @@ from obsrt.hooks import callbacks
 from obsrt.hooks.collective_clock import Call, CollectiveClock
 from obsrt.hooks.under_way import Ticket
 from obsrt.probe import keys
-from obsrt.probe.python_calls import Overload, is_traced
+from obsrt.probe.python_calls import Overload
 from obsrt.record.keys import CollectiveKey
 from obsrt.record.ledger import Ledger
 from obsrt.record.running import current_watch
@@ -57,7 +59,7 @@ _OPS = {
     "recv": {"recv_": 0, "recv_any_source_": 0},
     "barrier": {"barrier": 0},
 }
-_BELOW = torch._C._dispatch_keyset_full_after(keys.TRANSFER_KEY)
+_BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
 # Past either limit, the program is taken to have waited in a way that cannot be seen from here.
 _MAX_UNWAITED = 1024
@@ -178,19 +180,19 @@ class Collectives:
         row.count(0 if key.collective == "barrier" else count)
         call = Call(key, device, self._clock.now(device), self._ticket(key, args))
         try:
+            self._waiting(True)
             result = launch()
         except BaseException:
             self._clock.show([call], False)
             raise
+        finally:
+            self._waiting(False)
         self._launched(call, result[-1] if isinstance(result, tuple) else result)
         return result
 
-    def _ticket(self, key: CollectiveKey, args: Any) -> Ticket | None:
-        try:
-            return self._clock.under_way.begin(key.collective, args)
-        except Exception as error:
-            say_once(f"collectives in progress are not shown: {error!r}", topic="under way")
-            return None
+    @harmless
+    def _ticket(self, key: CollectiveKey, args: Any) -> Ticket:
+        return self._clock.under_way.begin(key.collective, args)
 
     @harmless
     def _launched(self, call: Call, boxed_work: Any) -> None:
@@ -273,10 +275,9 @@ def _address(work: Any) -> int:
 
 
 def _future_of(work: Any) -> Any:
-    try:
+    with ignoring(RuntimeError):  # gloo has none for sends, receives and a few others
         return work.get_future()
-    except RuntimeError:  # gloo has none for sends, receives and a few others
-        return None
+    return None
 
 
 def _stores_a_gradient() -> bool:
@@ -301,7 +302,7 @@ def _register_kernels() -> torch.library.Library:
         for op, position in ops.items():
             about = Overload(f"c10d::{op}"), CollectiveKey(collective), position
             kernel = functools.partial(_kernel, *about)
-            library.impl(op, kernel, keys.TRANSFER_KEY_NAME, with_keyset=True)
+            library.impl(op, kernel, "BackendSelect", with_keyset=True)
     return library
 
 
@@ -313,6 +314,6 @@ def _kernel(
         return overload.redispatch(keyset & _BELOW, args, kwargs)
 
     watch = current_watch()
-    if watch is None or is_traced(keyset, args):
+    if watch is None or not keys.is_watched():
         return call()
     return watch.collectives.run(key, args, position, call)

@@ -1,13 +1,13 @@
 """Numbers a process's collectives, and shows in the arena those that have not ended."""
 
-import contextlib
-import weakref
 from time import monotonic_ns
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
+from obsrt.base.faults import ignoring
+from obsrt.base.weak import WeakTable
 from obsrt.record import sites
 from obsrt.record.keys import GroupKey, UnderWayKey
 from obsrt.record.layouts import lock
@@ -24,13 +24,12 @@ class Ticket(NamedTuple):
 class _Group(NamedTuple):
     key: GroupKey
     ranks: list[int]
-    alive: "weakref.ref[Any]"
 
 
 class UnderWay:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._groups: dict[int, _Group] = {}
+        self._groups = WeakTable[_Group]()
         self._sequences: dict[Any, int] = {}
         self._shown: dict[Any, set[Ticket]] = {}  # by their row
 
@@ -84,13 +83,11 @@ class UnderWay:
                 self.hide(ticket)
 
     def _group(self, group: Any) -> _Group:
-        known = self._groups.get(id(group))
-        if known is None or known.alive() is not group:
+        known = self._groups.get(group)
+        if known is None:
             ranks: list[int] = []
             name = "unnamed"
-            with contextlib.suppress(KeyError, ValueError, RuntimeError):  # it was made by hand
+            with ignoring(KeyError, ValueError, RuntimeError):  # it was made by hand
                 ranks, name = dist.get_process_group_ranks(group), group.group_name
-            address = id(group)
-            alive = weakref.ref(group, lambda _: self._groups.pop(address, None))
-            known = self._groups[address] = _Group(GroupKey(name, spelled(ranks)), ranks, alive)
+            known = self._groups[group] = _Group(GroupKey(name, spelled(ranks)), ranks)
         return known

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import weakref
 from collections.abc import Callable
 from time import perf_counter
 from typing import Any
@@ -12,32 +11,45 @@ from torch.utils.data import dataloader
 
 from obsrt.base.messages import harmless
 from obsrt.base.patches import Patches, never_compiled
+from obsrt.base.weak import WeakTable
 from obsrt.probe import keys
 from obsrt.probe.base import Probe
 from obsrt.record import sites
 from obsrt.record.keys import PHASES
 from obsrt.record.ledger import Ledger
 
-_DATA = PHASES.index("data")
+_DATA, _OTHER = map(PHASES.index, ("data", "other"))
 
 
 def _timed(
-    function: Any, book: Callable[..., None], begin: Callable[[], None] = lambda: None
+    function: Any,
+    book: Callable[..., None],
+    begin: Callable[[], None] = lambda: None,
+    thread: Any = None,
 ) -> Any:
-    """`book` gets the seconds and the call's arguments, whether it returns or raises."""
+    """`book` gets the seconds and the call's arguments, whether it returns or raises.
+
+    With `thread`, only its outermost call is timed. No signal can leave its `is_inside` set.
+    """
 
     @functools.wraps(function)
     def timed(*args: Any, **kwargs: Any) -> Any:
-        begin()
-        started = perf_counter()
+        is_timed, started = not (thread and thread.is_inside), perf_counter()
         try:
+            if thread:
+                thread.is_inside = True
+            if is_timed:
+                begin()
             return function(*args, **kwargs)
         except BaseException as error:
             # Leaves this frame out of the program's traceback.
             error.__traceback__ = error.__traceback__ and error.__traceback__.tb_next
             raise
         finally:
-            book(perf_counter() - started, *args)
+            if thread:
+                thread.is_inside = not is_timed
+            if is_timed:
+                book(perf_counter() - started, *args)
 
     return never_compiled(timed)
 
@@ -49,8 +61,7 @@ def watch_synchronize(patches: Patches, probe: Probe) -> None:
         @harmless
         def book(seconds: float, *args: Any) -> None:
             waiting(False)
-            # The key is off inside a copy or a sync that is being counted already.
-            if not torch._C._dispatch_tls_is_dispatch_key_excluded(keys.TRANSFER_KEY):
+            if keys.is_watched():  # or else it is part of a copy that is being counted already
                 probe.synced(label, _with_index(device(*args)), seconds)
 
         if name in vars(owner):
@@ -75,8 +86,8 @@ def _with_index(device: torch.device) -> torch.device:
 
 
 class _Loading(threading.local):
-    depth = 0
-    outer_phase = 0
+    is_inside = False
+    outer_phase = _OTHER
     start_seconds: float | None = None  # so far, of workers that have given no batch yet
 
 
@@ -84,39 +95,40 @@ class LoaderWatch:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
         self._thread = _Loading()
-        self._lasting = weakref.WeakSet[object]()  # the iterators of persistent workers
+        self._lasting = WeakTable[None]()  # the iterators of persistent workers
 
     @property
     def loading(self) -> bool:
         """Whether this thread is making a batch."""
-        return self._thread.depth > 0
+        return self._thread.is_inside
 
-    def watch(self, patches: Patches, phase: Callable[[int], int]) -> None:
-        self._phase = phase
+    def watch(self, patches: Patches, probe: Probe) -> None:
+        self._phase, self._book = probe.marks.phase, probe.guest(self._book_wait)
         for owner, name in (
             (dataloader.DataLoader, "__iter__"),  # which starts the workers
             (dataloader._BaseDataLoaderIter, "__next__"),
         ):
-            patches.set(owner, name, _timed(getattr(owner, name), self._book, self._begin))
+            # A dataset may read from a loader of its own.
+            timed = _timed(getattr(owner, name), self._end, self._begin, self._thread)
+            patches.set(owner, name, timed)
 
     def _begin(self) -> None:
-        if not self.loading:
-            self._thread.outer_phase = self._phase(_DATA)
-        self._thread.depth += 1
+        outer = self._phase(_DATA)  # which is that already if a signal has cut the last end short
+        self._thread.outer_phase = _OTHER if outer == _DATA else outer
 
-    @harmless
-    def _book(self, seconds: float, loader: object) -> None:
-        self._thread.depth -= 1
-        if not self.loading:  # a dataset may read from a loader of its own
-            self._phase(self._thread.outer_phase)
-            ledger = self._ledger
-            ledger.arena.begin_round()
-            ledger.data_waits.row(site := sites.current_site()).count(0, seconds)
-            if isinstance(loader, dataloader.DataLoader):
-                starts = loader.num_workers and loader._iterator not in self._lasting
-                if loader._iterator is not None:
-                    self._lasting.add(loader._iterator)
-                self._thread.start_seconds = seconds if starts else None
-            elif (before := self._thread.start_seconds) is not None:
-                self._thread.start_seconds = None
-                ledger.loader_starts.row(site).count(0, before + seconds)
+    def _end(self, seconds: float, loader: object) -> None:
+        self._phase(self._thread.outer_phase)
+        self._book(seconds, loader)
+
+    def _book_wait(self, seconds: float, loader: object) -> None:
+        ledger = self._ledger
+        ledger.arena.begin_round()
+        ledger.data_waits.row(site := sites.current_site()).count(0, seconds)
+        if isinstance(loader, dataloader.DataLoader):
+            starts = loader.num_workers and loader._iterator not in self._lasting
+            if starts and loader._iterator is not None:
+                self._lasting[loader._iterator] = None
+            self._thread.start_seconds = seconds if starts else None
+        elif (before := self._thread.start_seconds) is not None:
+            self._thread.start_seconds = None
+            ledger.loader_starts.row(site).count(0, before + seconds)

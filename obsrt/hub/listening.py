@@ -4,6 +4,7 @@ import errno
 import socket
 
 from obsrt.base.errors import ObsrtError
+from obsrt.base.faults import pass_on
 from obsrt.base.messages import say
 from obsrt.config.settings import Settings
 
@@ -19,6 +20,7 @@ def listen(host: str, port: int) -> socket.socket:
         family, *_, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)[0]
         return socket.create_server(address, family=family, backlog=MAX_CONNECTIONS)
     except (OSError, UnicodeError) as error:
+        pass_on(error)
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise _TakenError(
                 f"port {port} on {host} is already in use, perhaps by another obsrt. "

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from obsrt.base.errors import ObsrtError
+from obsrt.base.faults import pass_on
 from obsrt.base.messages import say, say_once
 from obsrt.config.settings import Settings
 from obsrt.hub import launchers, program, wire
@@ -53,6 +54,7 @@ class Member:
         try:
             self._sockets.append(wire.bind(self.address))
         except OSError as error:
+            pass_on(error)
             if error.errno != errno.EADDRINUSE:
                 self._lose_hub(error)
                 if self._settings.port is not None:
@@ -91,6 +93,7 @@ class Member:
         try:
             descriptor = renew(self.has_hub)
         except OSError as error:
+            pass_on(error)
             self._is_missing = True  # though the hub must still hear that it has left
             self._say_missing(error)
             return
@@ -147,6 +150,7 @@ class Member:
         try:
             spawn_hub(given, keeps_stdout="/dev/stdout" in outputs)
         except OSError as error:
+            pass_on(error)
             self._lose_hub(OSError(f"{sys.executable} could not start the endpoint: {error}"))
             self.url = None
         self._close_sockets()
@@ -162,6 +166,7 @@ class Member:
         try:
             return wire.send(self.address, {**message, **about}, descriptor, answered)
         except (OSError, ValueError) as error:
+            pass_on(error)
             # A child that outlives its job finds no hub, and has nothing to say about that.
             if self.is_child and isinstance(error, ConnectionError):
                 self.address = None

@@ -6,6 +6,7 @@ import os
 import socket
 import time
 
+from obsrt.base.faults import pass_on
 from obsrt.base.messages import say
 from obsrt.base.text import scheme_of
 from obsrt.config.settings import Settings
@@ -62,6 +63,7 @@ def _write(settings: Settings, path: str, content: bytes, node: str) -> None:
     try:
         files.write_atomically(path, content)
     except OSError as error:
+        pass_on(error)
         say(f"could not write {path}: {files.reason(error)}")
 
 
@@ -74,4 +76,5 @@ def _push(url: str, snapshot: Snapshot) -> None:
     try:
         push_to_gateway(url, "obsrt", SnapshotCollector(lambda: snapshot), group, PUSH_SECONDS)
     except Exception as error:
+        pass_on(error)
         say(f"could not push to {url}: {error}")

@@ -3,6 +3,8 @@
 import os
 import sys
 
+from obsrt.base.faults import ignoring
+
 MAX_MESSAGE = 300
 
 
@@ -25,10 +27,9 @@ def ending(at_exit: bool, leaving: BaseException | None) -> list[str]:
     error = _uncaught() if at_exit else leaving
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return ["exited" if at_exit else "stopped"]
-    try:
+    message = ""
+    with ignoring(Exception):
         message = str(error).strip().partition("\n")[0][:MAX_MESSAGE]
-    except Exception:
-        message = ""
     return ["raised" if at_exit else "unwound", type(error).__name__, message]
 
 

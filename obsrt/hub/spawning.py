@@ -11,6 +11,8 @@ import subprocess
 import sys
 from typing import Any
 
+from obsrt.base.faults import ignoring
+
 _MAIN = (
     "import json; given = json.loads(sys.argv[1]); sys.path += given['path']; "
     "from obsrt.hub.server import main; main(given)"
@@ -52,7 +54,7 @@ def _spawn_under_keeper(given: Any, keeps_stdout: bool) -> None:
     with no exit signal, until it calls `exec`. So such a child runs libc's `system`, and stays.
     """
     for keeper in _keepers:
-        with contextlib.suppress(ChildProcessError):
+        with ignoring(ChildProcessError):
             os.waitpid(keeper, os.WNOHANG | _WAIT_FOR_CLONES)
     with contextlib.ExitStack() as cleanup:
         started, ready = os.pipe()

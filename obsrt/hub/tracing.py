@@ -90,6 +90,10 @@ class Tracer:
                 traced.append({"name": who, "steps": steps, "events": len(events)})
                 if not parts[-1].is_whole:
                     notes.append(f"{who} is cut off at {size(share)}. Ask for fewer steps.")
+                if dropped := process.arena.dropped_events:
+                    notes.append(
+                        f"{who} had no room for its last {dropped:,} events. Ask for fewer steps."
+                    )
             if state != "done" and (events or _has_stepped(process)):
                 what = "finished" if events else "begun"
                 when = "when it ended" if self._has_ended(process) else f"after {waited:.0f} s"

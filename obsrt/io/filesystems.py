@@ -13,6 +13,7 @@ from typing import Any
 import fsspec
 
 from obsrt.base.errors import ConfigError
+from obsrt.base.faults import pass_on
 from obsrt.base.text import scheme_of
 from obsrt.io.plugins.loading import any_installed, load_installed
 from obsrt.record.keys import FileKey
@@ -117,4 +118,5 @@ def _as_os_error() -> Iterator[None]:
     except OSError:
         raise
     except Exception as error:
+        pass_on(error)
         raise OSError(None, f"{type(error).__name__}: {error}") from error

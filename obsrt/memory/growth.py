@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from obsrt.devices.memory import host_memory
-from obsrt.memory.holders import SAVED, Tracker, census
+from obsrt.memory.holders import SAVED, Tracker
 from obsrt.record.keys import UNKNOWN_SITE, DeviceUseKey, KeptKey, MemoryKey
 from obsrt.record.ledger import Ledger
 
@@ -68,7 +68,7 @@ class Growth:
             return
         self._capacity(study.device)
         kept: Counter[KeptKey] = Counter()
-        for block in census(self._tracker):
+        for block in self._tracker.blocks():
             if block.made and block.made.step in study.steps:
                 key = KeptKey(block.device, block.made.site, block.role == SAVED, block.holder)
                 kept[key] += block.bytes

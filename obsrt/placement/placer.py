@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 from obsrt.base.errors import PlacementError
+from obsrt.base.faults import pass_on
 from obsrt.base.messages import harmless, say, say_once
 from obsrt.devices.names import label
 from obsrt.placement import copies, explain
@@ -121,6 +122,7 @@ class Placer:
         except RuntimeError as error:
             if type(error) is not RuntimeError:
                 raise
+            pass_on(error)
             plan = self.recover(rules, arguments, str(error))
             if not plan.replacements:
                 raise

@@ -6,12 +6,14 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from obsrt.base.messages import harmless
 from obsrt.events.device_time import DeviceTimer
 from obsrt.events.phase_time import PhaseTimer
 from obsrt.events.transfers import Transfers
 from obsrt.placement.placer import Placer
 from obsrt.probe import cost, keys
 from obsrt.record.arena import Arena
+from obsrt.record.keys import OpKey
 from obsrt.record.ledger import Ledger, nobodys_ledger
 
 
@@ -102,8 +104,15 @@ class Probe(ABC):
         """What to call in place of the function that runs a backward pass."""
         return run
 
-    def failed(self, op: str, error: BaseException) -> None:  # noqa: B027 (only native code can)
+    def guest(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wraps obsrt's own work in a hook, so that its time and faults are not the program's."""
+        return harmless(function)
+
+    def failed(self, op: OpKey, error: BaseException) -> None:  # noqa: B027 (only native code can)
         """Looks at the error of a compiled region, which is no op of the dispatcher's."""
+
+    def read_levels(self) -> None:  # noqa: B027
+        """Of the GPUs' memory, whose peak the program is resetting."""
 
     def note_capture(self, change: int) -> None:
         """With 1 the capture of a CUDA graph begins, and with -1 it ends."""
@@ -124,6 +133,10 @@ class Probe(ABC):
 
     @abstractmethod
     def leave(self, previous: Any, device: int | None = None) -> None: ...
+
+    @abstractmethod
+    def swap_op(self, op: Any) -> Any:
+        """With None, takes the thread's running op away and returns it. With that, puts it back."""
 
     @abstractmethod
     def _install(self) -> None: ...

@@ -5,6 +5,7 @@ This module needs neither torch nor the rest of obsrt.
 
 import ctypes
 import json
+import os
 import struct
 import sys
 import sysconfig
@@ -44,12 +45,24 @@ def teach(library: ctypes.PyDLL) -> str | None:
         return "its frames are not known to this obsrt"
     words = (*layout, *_code_offsets())
     offsets = (ctypes.c_int64 * len(words))(*words)
-    if all(_agrees(library, offsets, layout) for _ in "1"):  # from a generator's frame too
-        library.obsrt_use_frames(offsets)
-        if _describes_this_frame(library):
-            return None
+    library.obsrt_copy_through(*(pipe := os.pipe()))
+    try:
+        if all(_agrees(library, offsets, layout) for _ in "1"):  # from a generator's frame too
+            library.obsrt_use_frames(offsets)
+            if _describes_this_frame(library):
+                return None
+    finally:
+        library.obsrt_copy_through(-1, -1)
+        for end in pipe:
+            os.close(end)
     library.obsrt_use_frames(type(offsets)())
     return "its frames are not where they were expected"
+
+
+def can_read_other_threads(library: ctypes.PyDLL) -> bool:
+    """After `teach`. A sandbox may deny the system call that this takes."""
+    library.obsrt_try_copying.restype = ctypes.c_bool
+    return bool(library.obsrt_try_copying())
 
 
 def describe_stack(library: ctypes.PyDLL, thread_state: int) -> list[list[Any]]:

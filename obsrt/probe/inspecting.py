@@ -1,22 +1,30 @@
 """The Python side of csrc/inspect.cpp: what is done when memory or numbers go wrong."""
 
 import ctypes
-from typing import Any
+import gc
 
 import torch
 
-from obsrt.base.messages import harmless, say, say_once
+from obsrt.base.messages import say
 from obsrt.devices.memory import gpu_at
 from obsrt.devices.names import label
 from obsrt.events.op_lines import Origin, Origins
 from obsrt.memory.errors import Errors
 from obsrt.memory.growth import Growth
-from obsrt.memory.holders import Block, Made
+from obsrt.memory.holders import ROLES, Block, Made
 from obsrt.record import sites
 from obsrt.record.keys import DeviceUseKey, NonfiniteKey
+from obsrt.record.layouts import lock
 from obsrt.record.ledger import Ledger
 
-_BLOCK_WORDS = 5
+_BLOCK_WORDS = 6
+
+# `Tool` in csrc/search.h. None of them runs any Python code.
+_TOOLS = (
+    *(torch.Tensor, torch.nn.Parameter, torch.nn.Module, torch.optim.Optimizer),
+    *(gc.get_objects, gc.get_referents),
+    *(vars(torch._C.TensorBase)[name].__get__ for name in ("_base", "grad_fn")),
+)
 
 
 class Inspector:
@@ -31,25 +39,22 @@ class Inspector:
     def track(self, on: bool) -> None:
         self._native.obsrt_track(on)
 
-    def tracked(self) -> dict[int, Block]:
-        room = self._native.obsrt_tracked(None, ctypes.c_size_t(0))
-        words = (ctypes.c_int64 * room)()
-        count = min(room, self._native.obsrt_tracked(words, ctypes.c_size_t(room)))
-        rows = (words[at : at + _BLOCK_WORDS] for at in range(0, count, _BLOCK_WORDS))
-        return {
-            address: Block(self._devices.get(gpu, ""), nbytes, made=self._made(origin, step))
-            for address, nbytes, gpu, origin, step in rows
-        }
+    def blocks(self, searches: bool = False) -> list[Block]:
+        with torch._C.DisableTorchFunction(), lock:
+            found = self._native.obsrt_blocks(_TOOLS if searches else None)
+            words = found[1 : 1 + _BLOCK_WORDS * found[0]]
+        rows = zip(*[iter(words)] * _BLOCK_WORDS, strict=True)
+        return [
+            Block(
+                self._devices.get(gpu, ""),
+                nbytes,
+                ROLES[role],
+                Made(self.origins[origin].site, step) if origin else None,
+                self.origins[holder].site if holder else None,
+            )
+            for nbytes, gpu, role, origin, step, holder in rows
+        ]
 
-    def node_made(self, node: Any) -> Made | None:
-        found = (ctypes.c_int64 * 2)()
-        self._native.obsrt_node_origin(ctypes.c_uint64(node._sequence_nr()), found)
-        return self._made(*found)
-
-    def _made(self, origin: int, step: int) -> Made | None:
-        return Made(self.origins[origin].site, step) if origin else None
-
-    @harmless
     def first_use(self, device: torch.device) -> None:
         name = self._devices[device.index] = label(device)
         if device.type == "cuda" and torch.cuda.is_initialized():
@@ -60,18 +65,14 @@ class Inspector:
     def stepped(self, address: int, count: int, rising: int, every: int) -> bool:
         """`address` has so many words of `Steps.memory`, and `rising` is a pair of them."""
         words = (ctypes.c_int64 * count).from_address(address)
-        try:
-            levels = {self._devices.get(i - 1, ""): x for i, x in enumerate(words[::2])}
-            return self._growth.stepped(levels, self._devices.get(rising - 1, ""), every)
-        except Exception as error:
-            say_once(f"cannot tell which lines make memory grow: {error!r}", topic="growth")
-            self.track(False)
-            return False
+        levels = {self._devices.get(i - 1, ""): x for i, x in enumerate(words[::2])}
+        return self._growth.stepped(levels, self._devices.get(rising - 1, ""), every)
 
-    @harmless
-    def out_of_memory(self, op: str, origin: int | None, in_backward: bool, message: str) -> None:
+    def out_of_memory(
+        self, op: str, device: str, origin: int | None, in_backward: bool, message: str
+    ) -> None:
         where = Origin(sites.current_site()) if origin is None else self.origins[origin]
-        self._errors.note(op, where, in_backward, message)
+        self._errors.note(op, device, where, in_backward, message)
 
     def nonfinite(
         self, op: str, origin: int, step: int, in_backward: bool, flaws: int, why: str

@@ -4,7 +4,9 @@ PyTorch reserves both for tests. They lie above autograd and autocast, so a kern
 `aten::linear` rather than its parts, and a copy made there is differentiable.
 """
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ OP_KEY_NAME = "TESTING_ONLY_GenericMode"
 """Sees every op, and is excluded while one runs, so that its parts are not counted again."""
 
 TRANSFER_KEY_NAME = "TESTING_ONLY_GenericWrapper"
-"""Sees only copies and syncs, and stays on inside other ops."""
+"""On the Python probe, sees only copies and syncs, and stays on inside other ops."""
 
 OP_KEY: Any = torch._C._parse_dispatch_key(OP_KEY_NAME)
 TRANSFER_KEY: Any = torch._C._parse_dispatch_key(TRANSFER_KEY_NAME)
@@ -38,7 +40,18 @@ def set_watched(watched: bool) -> None:
         torch._C._dispatch_tls_set_dispatch_key_included(key, watched)
 
 
-def unwatched() -> Any:
+def is_watched() -> bool:
+    """Also inside an op, a subclass or a mode, where the keys are excluded."""
+    return bool(torch._C._dispatch_tls_is_dispatch_key_included(OP_KEY))
+
+
+@contextlib.contextmanager
+def unwatched() -> Iterator[None]:
     """A block whose ops, on this thread, are obsrt's own."""
-    keys = torch._C.DispatchKeySet
-    return torch._C._ExcludeDispatchKeyGuard(keys(OP_KEY) | keys(TRANSFER_KEY))
+    was_watched = is_watched()
+    try:
+        set_watched(False)
+        yield
+    finally:
+        if was_watched:
+            set_watched(True)

@@ -1,7 +1,9 @@
 """Gives the modules that the native probe meets their paths in their model."""
 
 import ctypes
+import functools
 import json
+import math
 import sys
 import types
 import weakref
@@ -12,10 +14,11 @@ import torch
 from torch.nn import DataParallel, Module, ModuleDict, ModuleList
 from torch.nn.parallel import DistributedDataParallel
 
-from obsrt.base.messages import harmless
 from obsrt.base.text import printable
 from obsrt.base.thread_state import stack
-from obsrt.record.keys import MAX_MODULES, OTHER, Names
+from obsrt.devices.names import shape_of
+from obsrt.record.keys import MAX_MODULES, OTHER, ModelKey, Names
+from obsrt.record.ledger import Ledger
 
 _WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _TAGS = 7  # of a reference, from Python 3.14
@@ -28,14 +31,20 @@ class _Named(NamedTuple):
 
 
 class ModuleNames:
-    def __init__(self, tell: Callable[[int, bytes | None, bytes | None], None]) -> None:
-        self._tell = tell
+    """It reads modules' own dictionaries, since any of their methods may be the program's."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        tell: Callable[[int, bytes | None, bytes | None], None],
+        guest: Callable[[Callable[..., Any]], Callable[..., Any]],
+    ) -> None:
+        self._ledger, self._tell, self._guest = ledger, tell, guest(lambda run, *_: run())
         self._named: dict[int, _Named] = {}
         self._paths = Names(MAX_MODULES)
         self._models: dict[int, tuple[str, str]] = {}  # a name and a prefix, by structure
 
-    @harmless
-    def name_callers(self, frames: list[int]) -> None:
+    def name(self, frames: list[int]) -> None:
         """Of the modules whose methods this thread is in. `frames` has each code and its locals."""
         if torch._C._get_tracing_state():  # TorchScript would record each shape that is read here
             return
@@ -55,14 +64,18 @@ class ModuleNames:
         """The first model's paths have no prefix. One like an earlier one shares its names."""
         while inner := [x for name, x in _children(model) if _is_wrapped(model, name)]:
             model = inner[0]
-        structure = hash((*map(type, model.modules()), *map(_shape, model.parameters())))
+        parts = _parts(model)
+        shapes = [shape_of(x) for each in parts for x in _own(each, "_parameters").values()]
+        structure = hash((*(id(type(each)) for each in parts), *shapes))
         if structure not in self._models:
             if len(self._models) >= MAX_MODULES:
                 return OTHER, f"{OTHER}."
             kind, known = type(model).__name__, self._models.values()
             count = sum(name.partition("#")[0] == kind for name, _ in known)
             name = f"{kind}#{count + 1}" if count else kind
-            is_first = bool(model._modules) and all(prefix for _, prefix in known)
+            is_first = bool(parts[1:]) and all(prefix for _, prefix in known)
+            if parameters := sum(map(math.prod, shapes)):
+                self._ledger.models.row(ModelKey(parameters)).count()
             self._models[structure] = name, "" if is_first else f"{name}."
         return self._models[structure]
 
@@ -76,7 +89,9 @@ class ModuleNames:
                 continue
             seen.add(id(module))
             path = self._paths.fold(printable(path))
-            is_called = not isinstance(module, ModuleList | ModuleDict) and above[-1:] != (path,)
+            is_called = not issubclass(type(module), ModuleList | ModuleDict) and above[-1:] != (
+                path,
+            )
             chain = (*above, path) if is_called else above
             self._name(module, path, prefix, chain)
             for name, child in reversed(list(_children(module))):
@@ -90,11 +105,13 @@ class ModuleNames:
     def _name(self, module: Module, path: str, prefix: str, chain: tuple[str, ...]) -> None:
         address, named, tell = id(module), self._named, self._tell
 
-        def forget(_: object) -> None:
+        def forget() -> None:
             named.pop(address, None)
             tell(address, None, None)
 
-        named[address] = _Named(weakref.ref(module, forget), prefix, chain)
+        named[address] = _Named(
+            weakref.ref(module, functools.partial(self._guest, forget)), prefix, chain
+        )
         kind = OTHER if path == OTHER else printable(type(module).__name__)
         tell(address, json.dumps([path, kind])[1:-1].encode(), json.dumps(chain).encode())
 
@@ -112,19 +129,33 @@ def _selves(frames: list[int]) -> Iterator[Module]:
             value: Any = ctypes.cast(pointer, ctypes.py_object).value if pointer else None
             if type(value) is types.CellType:
                 value = value.cell_contents
-            if issubclass(type(value), Module) and "_modules" in vars(value):
+            if issubclass(type(value), Module) and "_modules" in _vars(value):
                 yield value
 
 
 def _children(module: Module) -> Iterator[tuple[str, Module]]:
-    return ((name, child) for name, child in module._modules.items() if child is not None)
+    return iter(_own(module, "_modules").items())
+
+
+def _vars(module: Module) -> dict[str, Any]:
+    return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
+
+
+def _own(module: Module, table: str) -> dict[str, Any]:
+    """TorchScript's tables are no dictionaries, but have `items` too."""
+    return {name: x for name, x in _vars(module).get(table, {}).items() if x is not None}
+
+
+def _parts(model: Module) -> list[Module]:
+    found, seen = [model], {id(model)}
+    for module in found:
+        for _, child in _children(module):
+            if id(child) not in seen:
+                seen.add(id(child))
+                found.append(child)
+    return found
 
 
 def _is_wrapped(parent: Module, name: str) -> bool:
-    is_parallel = isinstance(parent, DataParallel | DistributedDataParallel)
+    is_parallel = issubclass(type(parent), DataParallel | DistributedDataParallel)
     return name in _WRAPPED or (is_parallel and name == "module")
-
-
-def _shape(parameter: Any) -> tuple[int, ...]:
-    with torch._C.DisableTorchFunction():  # a lazy one refuses to be asked
-        return tuple(parameter.shape)

@@ -11,11 +11,11 @@ from typing import Any, cast
 import torch
 
 from obsrt.base.errors import BuildError
-from obsrt.base.messages import say_once
+from obsrt.base.messages import harmless, say_once
 from obsrt.base.patches import never_compiled
 from obsrt.config.settings import ANATOMIES, MAX_BUCKETS
 from obsrt.devices.names import label
-from obsrt.events.transfers import READING_OPS, SET_UP_OPS, SLOW_HOST_OP_SECONDS, SYNCING_OPS
+from obsrt.events.transfers import SET_UP_OPS, SLOW_HOST_OP_SECONDS, SYNCING_OPS
 from obsrt.placement import copies
 from obsrt.placement.rules import OPS_WITH_HOST_ARGUMENTS, Role, rules_for
 from obsrt.probe import frames
@@ -26,7 +26,9 @@ from obsrt.probe.places import Places
 from obsrt.record import sites
 from obsrt.record.arena import Arena
 from obsrt.record.attention import attention
+from obsrt.record.keys import OpKey
 from obsrt.record.layouts import lock
+from obsrt.record.ledger import nobodys_ledger
 
 
 class NativeProbe(Probe):
@@ -44,6 +46,9 @@ class NativeProbe(Probe):
         for function, result, arguments in (
             (quick.obsrt_operator, pointer, [ctypes.c_char_p]),
             (quick.obsrt_enter, pointer, [pointer]),
+            (quick.obsrt_swap_op, pointer, [pointer]),
+            (quick.obsrt_is_out_of_memory, ctypes.c_bool, [ctypes.c_char_p]),
+            (quick.obsrt_blocks, ctypes.POINTER(number), [ctypes.py_object]),
             (quick.obsrt_leave, None, [pointer, ctypes.c_int]),
             (quick.obsrt_name_module, None, [pointer, ctypes.c_char_p, ctypes.c_char_p]),
             (quick.obsrt_add_row, number, [pointer, ctypes.c_char_p, number]),
@@ -63,13 +68,18 @@ class NativeProbe(Probe):
                 "copy and sync takes about 20 us more, while Python finds its line, and steps have "
                 "no anatomy."
             )
-        self._modules = ModuleNames(quick.obsrt_name_module)
+        elif not frames.can_read_other_threads(quick):
+            say_once(
+                "this system denies process_vm_readv, as a container's seccomp profile may. So "
+                "steps have no anatomy, and a hang no stacks. Counts and their lines are whole."
+            )
+        self._modules = ModuleNames(nobodys_ledger, quick.obsrt_name_module, self.guest)
         quick.obsrt_prepare_anatomy(
             pointer(id(torch.nn.Module._wrapped_call_impl.__code__)),
-            ctypes.py_object(self._mark_phase),
+            ctypes.py_object(self.guest(self._mark_phase)),
             "\n".join(json.dumps(each)[:-1] for each in sites.own_directories()).encode(),
         )
-        quick.obsrt_prepare_memory(ctypes.py_object(self._follow_memory))
+        quick.obsrt_prepare_memory(ctypes.py_object(self.guest(self._follow_memory, False)))
         self._callbacks = torch.library.Library("_obsrt", "DEF")
         self._define_callbacks()
 
@@ -88,9 +98,21 @@ class NativeProbe(Probe):
     def hold_sigterm(self, hub: str | None) -> None:
         self._native.obsrt_hold_sigterm(hub and hub.encode())
 
-    def failed(self, op: str, error: BaseException) -> None:
-        if isinstance(error, torch.OutOfMemoryError):
-            self._inspector.out_of_memory(op, None, op.endswith(".backward"), str(error))
+    def guest(self, function: Callable[..., Any], otherwise: object = None) -> Callable[..., Any]:
+        """`otherwise` is the result if there is none. See csrc/guest.h."""
+        given = never_compiled(harmless(function)), otherwise
+        return cast(Callable[..., Any], self._quick.obsrt_function(b"guest", given))
+
+    def failed(self, op: OpKey, error: BaseException) -> None:
+        if type(error).__module__ not in ("builtins", "torch"):
+            return
+        says_so = self._quick.obsrt_is_out_of_memory(str(error).encode(errors="replace"))
+        if says_so or isinstance(error, torch.OutOfMemoryError):
+            tell = self.guest(self._inspector.out_of_memory)
+            tell(*op, None, op.op.endswith(".backward"), str(error))
+
+    def read_levels(self) -> None:
+        self._quick.obsrt_read_levels()
 
     def note_capture(self, change: int) -> None:
         super().note_capture(change)
@@ -108,10 +130,12 @@ class NativeProbe(Probe):
     def leave(self, previous: Any, device: int | None = None) -> None:
         self._quick.obsrt_leave(previous, -1 if device is None else device)
 
+    def swap_op(self, op: Any) -> Any:
+        return self._quick.obsrt_swap_op(op)
+
     def _install(self) -> None:
         lists = (
-            " ".join(ops).encode()
-            for ops in (OPS_WITH_HOST_ARGUMENTS, SYNCING_OPS, READING_OPS, SET_UP_OPS)
+            " ".join(ops).encode() for ops in (OPS_WITH_HOST_ARGUMENTS, SYNCING_OPS, SET_UP_OPS)
         )
         if failure := self._native.obsrt_install(*lists):
             raise BuildError(f"the native probe does not fit this PyTorch: {failure.decode()}")
@@ -132,7 +156,7 @@ class NativeProbe(Probe):
             for each in (settings.buckets, settings.step_buckets)
         )
         slow, anatomy = ctypes.c_double(SLOW_HOST_OP_SECONDS), ANATOMIES.index(settings.anatomy)
-        self._modules = ModuleNames(quick.obsrt_name_module)
+        self._modules = ModuleNames(ledger, quick.obsrt_name_module, self.guest)
         self._inspector = Inspector(ledger, quick)
         address, checks = ctypes.c_void_p(arena.address), settings.check_numerics
         quick.obsrt_start(address, op_bounds, step_bounds, slow, anatomy, checks)
@@ -142,69 +166,69 @@ class NativeProbe(Probe):
         self._native.obsrt_stop()
         self._modules.close()
 
-    @never_compiled
     def _mark_phase(self, phase: int, device: int, ends_step: bool) -> None:
         self.services.phase_timer.mark(phase, device, ends_step)
 
-    @never_compiled
     def _follow_memory(self, *step: int) -> bool:
         return self._inspector.stepped(*step)
 
     def _define_callbacks(self) -> None:
         def define(schema: str, function: Callable[..., Any]) -> None:
-            self._callbacks.impl(self._callbacks.define(schema), never_compiled(function), "CPU")
+            self._callbacks.impl(self._callbacks.define(schema), function, "CPU")
 
-        define("roles(str op, str overload) -> int[]", _roles)
+        def watch(schema: str, function: Callable[..., Any], otherwise: object = None) -> None:
+            define(schema, self.guest(function, otherwise))
+
+        define("roles(str op, str overload) -> int[]", never_compiled(_roles))
         define(
             "place(str op, str overload, Any[] arguments, str? refusal)"
             " -> (int[], int[], Tensor[], Tensor[], Tensor[])",
-            self._place,
+            never_compiled(self._place),
         )
-        define(
-            "write_back(Tensor[] originals, Tensor[] copies) -> ()",
-            lambda originals, made: copies.write_back(zip(originals, made, strict=True)),
-        )
-        define(
+        define("write_back(Tensor[] originals, Tensor[] copies) -> ()", never_compiled(_write_back))
+        watch(
             "place_rows(int arena, str op, Device src, Device dst, bool blocks, str kernel)"
             " -> int[]",
             lambda *event: self._places.rows(*event),
+            [],
         )
-        define(
+        watch(
             "sign_row(int arena, int site, int sign) -> int[]",
             lambda *event: self._places.sign_row(*event),
+            [0, 0],
         )
-        define(
+        watch(
             "early_read(int arena, str op, int download) -> ()",
             lambda *event: self._places.early_read(*event),
         )
-        define(
+        watch(
             "slow_on_host(str op, float seconds, int threads) -> bool",
             lambda *event: self.services.transfers.slow_on_host(*event),
+            True,
         )
-        define(
+        watch(
             "begin_sample(str op, Device device) -> int",
             lambda *event: self.services.device_timer.begin(*event),
+            1000,
         )
-        define("name_modules(int[] frames) -> ()", lambda found: self._modules.name_callers(found))
-        define(
-            "mark_phase(int phase, int device, bool ends_step) -> ()",
-            lambda *mark: self._mark_phase(*mark),
-        )
-        define("origin(str module) -> int", lambda module: self._inspector.origins.add(module))
-        define("first_use(Device device) -> ()", lambda device: self._inspector.first_use(device))
-        define(
-            "out_of_memory(str op, int origin, bool in_backward, str message) -> ()",
+        watch("end_sample() -> ()", lambda: self.services.device_timer.end())
+        watch("name_modules(int[] frames) -> ()", lambda x: self._modules.name(x))
+        watch("mark_phase(int phase, int device, bool ends_step) -> ()", self._mark_phase)
+        watch("origin(str module) -> int", lambda module: self._inspector.origins.add(module), 0)
+        watch("first_use(Device device) -> ()", lambda device: self._inspector.first_use(device))
+        watch(
+            "out_of_memory(str op, str device, int origin, bool in_backward, str message) -> ()",
             lambda *error: self._inspector.out_of_memory(*error),
         )
-        define(
+        watch(
             "nonfinite(str op, int origin, int step, bool in_backward, int flaws, str why) -> bool",
             lambda *fault: self._inspector.nonfinite(*fault),
+            False,
         )
-        define(
+        watch(
             "numerics_failed(str error) -> ()",
             lambda error: say_once(f"the check of numerics has stopped: {error}"),
         )
-        define("end_sample() -> ()", lambda: self.services.device_timer.end())
 
     def _place(
         self, op: str, overload: str, arguments: list[object], refusal: str | None
@@ -221,6 +245,10 @@ class NativeProbe(Probe):
             [original for original, _ in plan.write_backs],
             [copy for _, copy in plan.write_backs],
         )
+
+
+def _write_back(originals: list[torch.Tensor], made: list[torch.Tensor]) -> None:
+    copies.write_back(zip(originals, made, strict=True))
 
 
 def _roles(op: str, overload: str) -> list[int]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from obsrt.base.messages import harmless
 from obsrt.events.listeners import tell
 from obsrt.events.origins import note_origin
 from obsrt.events.transfers import Transfers, keys_of
@@ -39,10 +38,8 @@ class Places:
         self, arena: int, op: str, src: torch.device, dst: torch.device, blocks: bool, kernel: str
     ) -> list[int]:
         """As `Place` in csrc/places.h, and then the deciding code. Empty if there are none."""
-        found: list[int] = []
-        if arena == self._ledger.arena.address:
-            self._find(found, op, src, dst, blocks, kernel)
-        return found
+        is_ours = arena == self._ledger.arena.address
+        return self._find(op, src, dst, blocks, kernel) if is_ours else []
 
     def sign_row(self, arena: int, site: int, sign: int) -> list[int]:
         """Its address, and whether that is for good."""
@@ -50,22 +47,19 @@ class Places:
             return [0, 0]
         return [*map(int, self._ledger.signs.native_row(SignKey([*Sign][sign], self._sites[site])))]
 
-    @harmless
     def early_read(self, arena: int, op: str, download: int) -> None:
         if arena == self._ledger.arena.address:
             key = EarlyReadKey(op, sites.current_site(), self._sites[download])
             self._ledger.early_reads.row(key).count()
 
-    @harmless
     def _find(
         self,
-        found: list[int],
         op: str,
         src: torch.device,
         dst: torch.device,
         blocks: bool,
         kernel: str,
-    ) -> None:
+    ) -> list[int]:
         ledger, placed = self._ledger, placement_site() if src != dst else None
         site = placed or sites.current_site()
         copy, sync = keys = keys_of(op, src, dst, blocks, site, bool(placed))
@@ -82,16 +76,10 @@ class Places:
         site = site if copy and has_copies else OTHER_SITE  # which only signs of waste need
         number = self._number(site)
         self._sites[number] = site
-        found += (
-            copies,
-            durations,
-            syncs,
-            number,
-            self._number((site.file, site.function)),
-            site.line,
-        )
+        function = self._number((site.file, site.function))
         is_for_good = has_copies and has_syncs and not placed and not attention.blocks
-        found.append(self._hold_stack() if is_for_good else _ASK_AGAIN)
+        deciding = self._hold_stack() if is_for_good else _ASK_AGAIN
+        return [copies, durations, syncs, number, function, site.line, deciding]
 
     def _number(self, value: object) -> int:
         return self._numbers.setdefault(value, next(self._count))

@@ -4,8 +4,8 @@ Each op gets a kernel of its own, because a Python fallback kernel fails an asse
 whenever a dispatch mode or a tensor subclass is involved.
 """
 
-import contextlib
 import functools
+import gc
 import threading
 from collections.abc import Callable
 from time import perf_counter
@@ -14,7 +14,9 @@ from typing import Any
 import torch
 from torch._C import DispatchKey, DispatchKeySet, _ExcludeDispatchKeyGuard
 
+from obsrt.base.faults import ignoring
 from obsrt.base.patches import Patches, never_compiled
+from obsrt.events.device_time import spare_events, take_event
 from obsrt.events.transfers import READING_OPS, SET_UP_OPS, SLOW_HOST_OP_SECONDS, SYNCING_OPS
 from obsrt.placement.rules import OPS_WITH_HOST_ARGUMENTS
 from obsrt.probe import keys
@@ -56,6 +58,9 @@ class PythonProbe(Probe):
 
     def leave(self, previous: Any, device: int | None = None) -> None:
         self._running.op = previous
+
+    def swap_op(self, op: Any) -> Any:
+        return self.enter(op)
 
     def _activate(self) -> None:
         self._running = _Running()
@@ -123,7 +128,7 @@ class PythonProbe(Probe):
         if not self._active:
             keys.set_watched(False)
         if not self._active or is_traced(keyset, args):
-            with _ExcludeDispatchKeyGuard(_BOTH_KEYS):
+            with keys.unwatched():
                 return overload.redispatch(keyset & _BELOW_BOTH_KEYS, args, kwargs)
 
         running = self._running
@@ -221,7 +226,7 @@ class PythonProbe(Probe):
 
     @never_compiled
     def _convert_kernel(self, overload: Overload, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """As `convert` in csrc/transfers.h."""
+        """A mode or a subclass runs this op with both keys off, which hides the copy_ inside it."""
 
         def run() -> Any:
             return overload.redispatch(keyset & _BELOW_BOTH_KEYS, args, kwargs)
@@ -233,7 +238,7 @@ class PythonProbe(Probe):
         if not (device and self._active and keyset.has(DispatchKey.Python)):
             return run()
         with torch._C.DisableTorchFunction():
-            if is_traced(keyset, args) or not _is_plain(src) or src.layout != torch.strided:
+            if is_traced(keyset, args) or not _real_parts(src) or src.layout != torch.strided:
                 return run()
             if device.type == "meta" or device == src.device:
                 return run()
@@ -249,20 +254,25 @@ class PythonProbe(Probe):
         run: Callable[[], Any],
         why: str = "",
     ) -> Any:
-        wait = None
-        if not non_blocking and (to.type == "cpu" or src.is_cpu):
-            wait = _wait_for_queued_work(to if src.is_cpu else src.device)
-        started = perf_counter()
-        dst = run()
-        seconds = perf_counter() - started
-        if _is_plain(dst) and dst.device != src.device:
-            op = self._running.op or overload.op
-            self.services.transfers.copied(op, src, dst, seconds, wait, why)
+        blocks = not non_blocking and (to.type == "cpu" or src.is_cpu)
+        device = to if src.is_cpu else src.device
+        with keys.unwatched():
+            drained = _mark(device, if_busy=True) if blocks else None
+            started = perf_counter()
+            dst = run()
+            seconds = perf_counter() - started
+            wait = _wait_within(seconds, drained, device) if drained else 0.0
+        op = self._running.op or overload.op
+        for source, made in zip(_real_parts(src), _real_parts(dst), strict=False):
+            if made.device != source.device:
+                waited = wait if blocks else None
+                self.services.transfers.copied(op, source, made, seconds - wait, waited, why)
+                seconds = wait = 0.0
         return dst
 
     @never_compiled
     def _reading_kernel(self, overload: Overload, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """As `reading_op` in csrc/transfers.h."""
+        """Its reads come through here themselves, unless a mode or a subclass hides them."""
         if keyset.has(DispatchKey.Python) and kwargs.get("output_size") is None:
             return self._sync_kernel(overload, keyset, *args, **kwargs)
         return overload.redispatch(keyset & _BELOW_BOTH_KEYS, args, kwargs)
@@ -271,10 +281,11 @@ class PythonProbe(Probe):
     def _sync_kernel(self, overload: Overload, keyset: Any, /, *args: Any, **kwargs: Any) -> Any:
         below = keyset & _BELOW_BOTH_KEYS
         with torch._C.DisableTorchFunction():
-            waits = self._worth_a_look(keyset, args[0]) and (
-                args[0].numel() or overload.op in ("aten::nonzero", "aten::masked_select")
+            read = _real_parts(args[0])[:1]
+            waits = self._worth_a_look(keyset, *read) and (
+                read[0].numel() or overload.op in ("aten::nonzero", "aten::masked_select")
             )
-            device = args[0].device if waits else None
+            device = read[0].device if waits else None
         if device is None:
             return overload.redispatch(below, args, kwargs)
         with _ExcludeDispatchKeyGuard(_BOTH_KEYS):
@@ -294,6 +305,18 @@ def _is_plain(value: Any) -> bool:
     )
 
 
+def _real_parts(value: Any, depth: int = 3) -> list[torch.Tensor]:
+    """A plain tensor, or those among the attributes of a subclass, whose own ops are not seen."""
+    if _is_plain(value):
+        return [value]
+    is_wrapper = isinstance(value, torch.Tensor) and not isinstance(
+        value, torch._subclasses.FakeTensor
+    )
+    if not (depth and (is_wrapper or type(value) is dict)):
+        return []
+    return [x for part in gc.get_referents(value) for x in _real_parts(part, depth - 1)]
+
+
 def _lands_in_pageable(src: torch.Tensor, dst: torch.Tensor) -> bool:
     """As `lands_in_pageable` in csrc/transfers.h."""
     if not dst.is_pinned():
@@ -308,11 +331,20 @@ def _lands_in_pageable(src: torch.Tensor, dst: torch.Tensor) -> bool:
     )
 
 
-def _wait_for_queued_work(device: torch.device) -> float:
-    """As `wait_for_queued_work` in csrc/transfers.h."""
-    started = perf_counter()
-    with contextlib.suppress(RuntimeError), torch.accelerator.device_index(device.index):
+def _mark(device: torch.device, if_busy: bool = False) -> Any:
+    """An event on the device's stream, or None. As `Queue` in csrc/transfers.h."""
+    with ignoring(RuntimeError), torch.accelerator.device_index(device.index):
         stream = torch.accelerator.current_stream(device.index)
-        if not stream.query():
-            stream.record_event().synchronize()
-    return perf_counter() - started
+        if not (if_busy and stream.query()):
+            return stream.record_event(take_event(stream.device_index))
+    return None
+
+
+def _wait_within(seconds: float, drained: Any, device: torch.device) -> float:
+    with ignoring(RuntimeError), torch.accelerator.device_index(device.index):
+        if copied := _mark(device):
+            copied.synchronize()
+            transfer: float = drained.elapsed_time(copied) / 1e3
+            spare_events[torch.accelerator.current_device_index()] += drained, copied
+            return min(max(seconds - transfer, 0.0), seconds)
+    return 0.0

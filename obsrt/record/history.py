@@ -24,6 +24,7 @@ SLOW_FACTOR, SLOW_BY_SECONDS = 2, 0.02
 
 MAX_SLOW_STEPS = 16  # the worst, for each rank
 _NEIGHBOURS, _LEAST_NEIGHBOURS = 15, 3
+_OBSRT = ACTIVITIES.index("obsrt")
 
 
 class Steps(NamedTuple):
@@ -71,6 +72,11 @@ class Steps(NamedTuple):
         return level, peak
 
     @property
+    def programs_seconds(self) -> float:
+        """Without obsrt's own time."""
+        return self.seconds - sum(self.times[_OBSRT :: len(ACTIVITIES)])
+
+    @property
     def phases(self) -> dict[str, float]:
         width = len(ACTIVITIES)
         return {x: sum(self.times[i * width : (i + 1) * width]) for i, x in enumerate(PHASES)}
@@ -115,10 +121,10 @@ class History:
     def _keep_if_slow(self, step: Steps, before: deque[Steps]) -> None:
         if len(before) < _LEAST_NEIGHBOURS or step.seconds < SLOW_BY_SECONDS:
             return
-        usual = statistics.median(x.seconds for x in islice(reversed(before), _NEIGHBOURS))
-        if step.seconds >= max(SLOW_FACTOR * usual, usual + SLOW_BY_SECONDS):
+        usual = statistics.median(x.programs_seconds for x in islice(reversed(before), _NEIGHBOURS))
+        if step.programs_seconds >= max(SLOW_FACTOR * usual, usual + SLOW_BY_SECONDS):
             slow = [*self.slow_steps, SlowStep(step, usual)]
-            slow.sort(key=lambda each: each.usual_seconds - each.step.seconds)
+            slow.sort(key=lambda each: each.usual_seconds - each.step.programs_seconds)
             self.slow_steps = slow[:MAX_SLOW_STEPS]
 
     def entries(self) -> list[Steps]:

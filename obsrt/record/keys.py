@@ -275,6 +275,14 @@ class NonfiniteKey(NamedTuple):
         return text + (f", in module {self.module}" if self.module else "")
 
 
+class DroppedKey(NamedTuple):
+    what: str  # "rows" that found no room, or "steps" whose record was overwritten unread
+
+
+class ModelKey(NamedTuple):
+    parameters: int
+
+
 class Build(NamedTuple):
     version: str
     torch: str
@@ -282,7 +290,18 @@ class Build(NamedTuple):
 
 
 PHASES = ("data", "forward", "backward", "optimizer", "other")
-ACTIVITIES = ("ops", "copies", "syncs", "collectives", "loader", "gc", "compile", "python")
+ACTIVITIES = (
+    "ops",
+    "copies",
+    "syncs",
+    "collectives",
+    "loader",
+    "gc",
+    "compile",
+    "python",
+    "threads",
+    "obsrt",
+)
 
 
 class TimeKey(NamedTuple):

@@ -30,7 +30,7 @@ class Row:
 
     def __init__(self, arena: Arena, first: int, settings: Settings) -> None:
         self._arena, self._settings = arena, settings
-        self._counters = arena.values[first : first + self.width]
+        self._counters = arena.counters(first, self.width)
         self.address = arena.address_of(first)
 
     @classmethod

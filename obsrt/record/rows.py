@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from obsrt.config.settings import Settings
-from obsrt.record.arena import NANOSECONDS, Arena
+from obsrt.record.arena import DROPPED_ROWS, NANOSECONDS, OTHER_OPS, Arena
 from obsrt.record.history import SlowStep, Steps
-from obsrt.record.keys import Build
+from obsrt.record.keys import OTHER, Build, DroppedKey, OpKey
 from obsrt.record.layouts import Gauge
 from obsrt.record.snapshot import TABLES, Snapshot
 from obsrt.record.tables import encode
@@ -43,7 +43,13 @@ def _parse(text: bytes) -> tuple[RowKey, int]:
 def _place(line: bytes) -> tuple[RowKey, int, int]:
     first, _, rest = line[1:].partition(b",")
     key, width = _parse(rest)
-    return key, int(first), int(first) + width
+    return key, int(first), width
+
+
+_SPARE_PLACES = (
+    (("dropped", DroppedKey("rows")), DROPPED_ROWS, 1),
+    (("ops", OpKey(OTHER, OTHER)), OTHER_OPS, TABLES["ops"].layout.width),
+)
 
 
 class Reader:
@@ -51,21 +57,28 @@ class Reader:
         self._arena, self._tables = arena, tables
         self._waited = 0
         # Replaced whole, so that it needs no lock, which a fork might copy while it is held.
-        self._known: tuple[int, list[tuple[RowKey, int, int]]] = 0, []
-        self._next_step = 0
+        self._known = 0, self._counters_of(_SPARE_PLACES)
+        self._next_step = self._dropped_steps = 0
+
+    def _counters_of(
+        self, places: Iterable[tuple[RowKey, int, int]]
+    ) -> list[tuple[RowKey, memoryview]]:
+        wanted = (each for each in places if each[0][0] in self._tables)
+        return [(key, self._arena.counters(first, width)) for key, first, width in wanted]
 
     def rows(self) -> Rows:
         """Without those in which nothing was counted."""
         read, places = self._known
         if lines := self._arena.lines_from(read):
-            new = map(_place, lines.splitlines())
-            places = [*places, *(each for each in new if each[0][0] in self._tables)]
+            places = places + self._counters_of(map(_place, lines.splitlines()))
             self._known = read + len(lines), places
-        values, rows = self._arena.values, Rows()
-        for key, first, end in places:
-            row = values[first:end].tolist()
+        rows = Rows()
+        for key, counters in places:
+            row = counters.tolist()
             if any(row):  # each thread has a row of its own for an op
                 rows[key] = merged(key, rows[key], row) if key in rows else row
+        if self._dropped_steps:
+            rows["dropped", DroppedKey("steps")] = [self._dropped_steps]
         self._add_wait_so_far(rows)
         ops = sum(sum(row[1:]) for (table, _), row in rows.items() if table == "ops")
         cost = int(ops * self._arena.op_cost * NANOSECONDS)
@@ -83,11 +96,16 @@ class Reader:
 
     def new_steps(self) -> list[Steps]:
         """Those since the last call."""
-        self._next_step, found = self._arena.steps_from(self._next_step)
+        start = self._next_step
+        self._next_step, found = self._arena.steps_from(start)
+        self._dropped_steps += self._next_step - start - len(found)
         return list(map(Steps.read, found))
 
     def latest_steps(self) -> list[Steps]:
-        return list(map(Steps.read, self._arena.steps_from(0)[1]))
+        """For a reader that keeps none."""
+        end, found = self._arena.steps_from(0)
+        self._dropped_steps = end - len(found)
+        return list(map(Steps.read, found))
 
 
 def is_gauge(key: RowKey) -> bool:

@@ -378,10 +378,21 @@ class Snapshot:
             "Ops that found no memory, whether or not the program caught the error.",
         ),
     )
-    """In place of bytes, each call adds the number of its census, which tells the latest."""
+    """In place of bytes, each call adds the number of its search, which tells the latest."""
     kills: Mapping[k.KillKey, int] = table(layouts.Count, k.KillKey)
     """The hub writes these."""
     nonfinite: Mapping[k.NonfiniteKey, Tally] = table(layouts.Tallies, k.NonfiniteKey)
+    models: Mapping[k.ModelKey, Tally] = table(layouts.Tallies, k.ModelKey)
+    """Counted when a model or an optimizer is first seen, so `first_step` tells when that was."""
+    dropped: Mapping[k.DroppedKey, int] = table(
+        layouts.Count,
+        k.DroppedKey,
+        Export(
+            "dropped_total",
+            "what",
+            "What found no room: rows of a process's tables, or steps of its history.",
+        ),
+    )
 
     @property
     def folded(self) -> int:

@@ -10,6 +10,8 @@ import os
 import stat
 import tokenize
 
+from obsrt.base.faults import pass_on
+
 _began = math.inf
 _kept: dict[str, list[str]] = {}
 
@@ -27,7 +29,8 @@ def begin(now: float, script: str) -> None:
 def _absolute(file: str) -> str:
     try:
         return os.path.abspath(file)
-    except OSError:  # the working directory is gone
+    except OSError as error:  # the working directory is gone
+        pass_on(error)
         return file
 
 
@@ -38,7 +41,8 @@ def keep(file: str) -> list[str] | None:
         if path not in _kept:
             _kept[path] = _read(path)
         return _kept[path]
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        pass_on(error)
         return None
 
 
@@ -50,7 +54,8 @@ def _read(path: str) -> list[str]:
             lines = file.readlines()
             # Not the time of modification, which a copy or a move may bring along.
             return lines if os.fstat(file.fileno()).st_ctime <= _began else []
-    except (SyntaxError, UnicodeError):
+    except (SyntaxError, UnicodeError) as error:
+        pass_on(error)
         return []
 
 

@@ -6,6 +6,7 @@ import functools
 import warnings
 from collections.abc import Iterator
 
+from obsrt.base.faults import pass_on
 from obsrt.record import sources
 from obsrt.record.keys import Site
 
@@ -22,7 +23,8 @@ def _parse(text: str) -> ast.AST | None:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # Python has given them once already
             return ast.parse(text) if len(text) <= _MAX_FILE_CHARACTERS else None
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        pass_on(error)
         return None
 
 

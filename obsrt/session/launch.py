@@ -14,6 +14,7 @@ import sys
 from typing import NoReturn
 
 from obsrt.base.errors import ObsrtError
+from obsrt.base.faults import pass_on
 from obsrt.base.messages import pin_stream, say
 from obsrt.config.settings import Settings
 from obsrt.hub.address import Role, job_address
@@ -94,6 +95,7 @@ def follow(handover: str) -> None:
         if current_session() is None:
             _start(handover, is_child=True)
     except Exception as error:
+        pass_on(error)
         say(f"process {os.getpid()} runs unwatched: {error}")
 
 

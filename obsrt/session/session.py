@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 from obsrt.base.build import SIMULATOR, ensure_built
 from obsrt.base.errors import ObsrtError
+from obsrt.base.faults import pass_on
 from obsrt.base.installed import AfterImport, find_torch
 from obsrt.base.messages import harmless, say
-from obsrt.base.thread_state import block
 from obsrt.base.version import __version__
 from obsrt.config.loading import load_settings
 from obsrt.config.settings import Settings
@@ -103,9 +103,9 @@ class Session:
             return self._final
         if watch := self._running.watch:
             watch.gauges.refresh()
+        steps, history = self._reader.latest_steps(), History()
         own = self._reader.rows()
         own.update({("memory", key): [value] for key, value in host_memory(os.getpid())})
-        steps, history = self._reader.latest_steps(), History()
         for each in steps:
             history.add(each)
         part = rows.Part(own, self._member.seat.run, steps, history.slow_steps)
@@ -185,6 +185,7 @@ class Session:
         except ObsrtError:
             raise
         except Exception as error:
+            pass_on(error)
             say(f"cannot watch torch {self._torch_version}; the program runs unwatched: {error!r}")
 
     def _watch(self) -> None:
@@ -193,7 +194,7 @@ class Session:
         with contextlib.ExitStack() as undo:  # all of it, if any part fails
             watching = watch(self.settings, self._library, self._ledger, self._member, undo)
             undo.callback(self._steps.stop)
-            self._steps.watch_optimizers(watching.probe.marks)
+            self._steps.watch_optimizers(watching.probe)
             self._cleanup.push(undo.pop_all())
         self._running.watch = watching
         self._ledger.builds.row(self._build()).set(1)
@@ -284,11 +285,3 @@ def borrowed() -> Iterator[None]:
                 session._borrowers -= 1
                 if not session._borrowers:
                     session.stop()
-
-
-@block
-def step() -> Iterator[None]:
-    """Time the block as one step, in a program with no optimizer. Also works as a decorator."""
-    session = current_session()
-    with session._steps.marked_step() if session else contextlib.nullcontext():
-        yield

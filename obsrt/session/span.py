@@ -11,7 +11,7 @@ from obsrt.record.layouts import Tallies
 from obsrt.record.running import Running
 from obsrt.record.snapshot import TABLES, Snapshot
 
-_OF_WHOLE_STEPS = ("steps", "times", "device_times", "device_steps")
+_OF_WHOLE_STEPS = ("steps", "times", "device_times", "device_steps", "dropped")
 # The sampler books a step some time after its end, so earlier code's samples would be among these.
 _LEFT_OUT = ("frames", "modules")
 _NOTED_ONCE = ("origins", "fixes")
@@ -42,13 +42,13 @@ class Span:
 
     def stepped(self) -> None:
         if self._at_first_step is None:
-            self._at_first_step = self._reader.rows()
             self._reader.new_steps()
+            self._at_first_step = self._reader.rows()
             self._until_first_step.close()
 
     def snapshot(self) -> Snapshot:
-        seconds, now, history = time.monotonic() - self._started, self._rows(), History()
         steps = self._reader.new_steps() if self._at_first_step else []
+        seconds, now, history = time.monotonic() - self._started, self._rows(), History()
         for each in steps:
             history.add(each)
         earlier = {

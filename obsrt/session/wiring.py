@@ -58,8 +58,9 @@ def watch(
     cleanup.callback(patches.undo)
     if member.has_hub:
         cleanup.enter_context(witnessing(probe, ledger.arena))
-    watch_all_threads(patches)
-    loaders.watch(patches, probe.marks.phase)
+    watch_all_threads(patches, cleanup)
+    gauges.keep_peaks(patches, probe)
+    loaders.watch(patches, probe)
     cleanup.enter_context(watching_collections(probe))
     watch_synchronize(patches, probe)
     watch_backward(patches, probe)

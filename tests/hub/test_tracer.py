@@ -18,7 +18,7 @@ class Scripted:
 
     def __init__(self, reaches, has_stepped=True, after=0):
         self._reaches, self._has_stepped, self._after = reaches, has_stepped, after
-        self.asked = []
+        self.asked, self.dropped_events = [], 0
 
     def ask_for_trace(self, steps):
         self._since = time.monotonic()

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -46,9 +47,12 @@ def install() -> None:
     _libraries.append(library)
     for marked in _OPS:
         name = marked.rstrip("*")
-        kernel = functools.partial(_kernel, name, marked != name)
-        # Not on the device's own key, where c10d has kernels that pass its tensors to gloo.
-        library.impl(name, kernel, "BackendSelect", with_keyset=True)
+        # c10d's own kernel for the device would pass its tensors to gloo.
+        replaced = torch.library.get_kernel(f"c10d::{name}", "PrivateUse1")
+        kernel = functools.partial(_kernel, name, marked != name, replaced)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a kernel is replaced
+            library.impl(name, kernel, "PrivateUse1", with_keyset=True)
     _install_batches()
 
 
@@ -86,13 +90,13 @@ def _call(name: str, keys: Any, arguments: dict[str, Any]) -> Any:
 
 
 @never_compiled
-def _kernel(name: str, in_place: bool, keys: Any, /, *args: Any) -> Any:
+def _kernel(name: str, in_place: bool, replaced: Any, keys: Any, /, *args: Any) -> Any:
     schema = getattr(torch.ops.c10d, name).default._schema
     given = dict(zip((each.name for each in schema.arguments), args, strict=False))
     group, tensors = dist.ProcessGroup.unbox(given["process_group"]), _tensors(args)
     device = next((each.device for each in tensors if each.is_cuda), None)
     if device is None or not _is_carried(group, device):
-        return _call(name, keys.remove(torch._C.DispatchKey.BackendSelect), given)
+        return replaced.call_boxed(keys, *args)
 
     if group.name() == "nccl":
         nccl.check(name, group, given, tensors)

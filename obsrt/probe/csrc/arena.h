@@ -6,7 +6,8 @@
 #include <cstring>
 #include <mutex>
 #include <span>
-#include <string>
+
+#include "own.h"
 
 namespace obsrt {
 
@@ -14,26 +15,67 @@ namespace obsrt {
 // code: a thread that forks, or uses a name for the first time, waits for it with the GIL.
 inline std::mutex shared_mutex;
 
+// A part of an arena that is mapped as it fills. obsrt/record/regions.py does the same.
+class Region {
+ public:
+  static constexpr int64_t kChunk = 1 << 20;
+
+  // Null past its end, or if the process has no address space left.
+  char* at(int64_t offset) {
+    const int64_t index = offset / kChunk;
+    if (index >= count_) return nullptr;
+    if (index > 0 && !chunks_[index]) chunks_[index] = after(chunks_[index - 1]);
+    return chunks_[index] ? chunks_[index] + offset % kChunk : nullptr;
+  }
+
+  bool write(int64_t offset, std::string_view text) {
+    while (!text.empty()) {
+      char* to = at(offset);
+      if (!to) return false;
+      const size_t bytes = text.copy(to, kChunk - offset % kChunk);
+      offset += bytes, text.remove_prefix(bytes);
+    }
+    return true;
+  }
+
+ private:
+  char* after(char* chunk) const {
+    void* made = is_shared_ ? mremap(chunk, 0, 2 * kChunk, MREMAP_MAYMOVE)
+                            : mmap(nullptr, 2 * kChunk, PROT_READ | PROT_WRITE,
+                                   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (made == MAP_FAILED) return nullptr;
+    munmap(made, kChunk);
+    return static_cast<char*>(made) + kChunk;
+  }
+
+  int64_t count_, is_shared_;
+  char* chunks_[64];
+};
+
 // It lies over the block itself.
 class Arena {
  public:
-  // Returns the row's first counter. `name` is its table and key, in JSON.
-  int64_t append(const std::string& name, int64_t words) {
+  // Returns the row's first counter, which with no room is a spare one. `name` is its table and
+  // key, in JSON.
+  int64_t append(std::string_view name, int64_t words) {
+    constexpr int64_t kChunkWords = Region::kChunk / 8;
     std::lock_guard lock(shared_mutex);
-    const int64_t first = values_used_, used = keys_used_;
-    const std::string line = "[" + std::to_string(first) + "," + name + "]\n";
-    if (used + line.size() > sizeof keys_ || first + words > std::size(values_)) return 0;
-    std::memcpy(keys_ + used, line.data(), line.size());
+    int64_t first = values_used_;
+    if (first % kChunkWords + words > kChunkWords) first += kChunkWords - first % kChunkWords;
+    const own::String line = own::join("[", first, ",", name, "]\n");
+    if (!values_.at(8 * first) || !keys_.write(keys_used_, line)) {
+      ++*reinterpret_cast<std::atomic<int64_t>*>(values_.at(8 * kDroppedRows));
+      return name.starts_with(R"("ops",)") ? kOtherOps : 0;
+    }
     values_used_ = first + (words + 7) / 8 * 8;
-    keys_used_ = used + line.size();
+    keys_used_ += line.size();
     return first;
   }
 
-  // When the arena is full, the row counts for nobody.
   template <class Row>
-  Row* add_row(const std::string& table, const std::string& key = "") {
-    return reinterpret_cast<Row*>(values_ +
-                                  append('"' + table + "\",[" + key + "]", sizeof(Row) / 8));
+  Row* add_row(std::string_view table, std::string_view key = "") {
+    const int64_t first = append(own::join("\"", table, "\",[", key, "]"), sizeof(Row) / 8);
+    return reinterpret_cast<Row*>(values_.at(8 * first));
   }
 
   int64_t round() const { return round_.load(std::memory_order_relaxed); }
@@ -42,29 +84,46 @@ class Arena {
   void begin_turn() { turn_.store(turn() + 1, std::memory_order_relaxed); }
   void end_step() { ++step_, ++round_, ++turn_; }
 
-  static constexpr int kStepSlots = 1024, kStepWords = 96;
+  static constexpr int kStepSlots = 1024, kStepWords = 104;
 
+  // Each store is a release, so that none is seen before the stamp is cleared.
   void add_step(std::span<const int64_t> words) {
     const int64_t index = steps_[0][0]++;
     std::atomic<int64_t>* slot = steps_[1 + index % kStepSlots];
     slot[0] = 0;
-    for (size_t i = 0; i < words.size(); ++i)
-      slot[1 + i].store(words[i], std::memory_order_relaxed);
+    int64_t check = index;
+    for (size_t i = 0; i < kStepWords - 2; ++i) {
+      const int64_t word = i < words.size() ? words[i] : 0;
+      slot[2 + i].store(word, std::memory_order_release);
+      check ^= word;
+    }
+    slot[1].store(check, std::memory_order_release);
     slot[0].store(index + 1, std::memory_order_release);
   }
 
   struct Trace {
-    std::atomic<int64_t> asked, steps, begun, done, used;
-    char text[64 << 20];
+    std::atomic<int64_t> asked, steps, begun, done, used, dropped;
   };
   Trace& trace() { return trace_; }
 
+  // One thread at a time.
+  void add_event(std::string_view line) {
+    if (!trace_.dropped && events_.write(trace_.used, line)) {
+      trace_.used += line.size();
+    } else {
+      ++trace_.dropped;
+    }
+  }
+
  private:
-  std::atomic<int64_t> keys_used_, values_used_, op_cost_, round_, turn_, step_;
-  alignas(4096) char keys_[16 << 20];
-  int64_t values_[8 << 20];
-  std::atomic<int64_t> steps_[1 + kStepSlots][kStepWords];
+  static constexpr int64_t kDroppedRows = 24, kOtherOps = 32;
+
+  Region keys_, values_, events_;
+  char rest_of_page_[(1 << 16) - 3 * sizeof(Region)];
+  std::atomic<int64_t> keys_used_;
+  std::atomic<int64_t> values_used_, op_cost_, round_, turn_, step_, waiting_since_, unused_;
   Trace trace_;
+  alignas(128) std::atomic<int64_t> steps_[1 + kStepSlots][kStepWords];
 };
 
 }  // namespace obsrt

@@ -180,8 +180,9 @@ void boxed_kernel(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack*
   Operator& op = operator_of(thread, handle);
   if (op.bookkeeping) return handle.redispatchBoxed(below, stack);
   if (is_traced(keys)) {
-    c10::impl::ExcludeDispatchKeyGuard unwatched(DispatchKeySet({kOpKey, kTransferKey}));
-    return handle.redispatchBoxed(keys & kBelowTransferKey, stack);
+    const Unwatched traced(thread);
+    c10::impl::ExcludeDispatchKeyGuard parts(kOpKey);
+    return handle.redispatchBoxed(below, stack);
   }
   if (thread.running || !thread.join_session()) {
     c10::impl::ExcludeDispatchKeyGuard parts(kOpKey);

@@ -19,8 +19,8 @@ constexpr int kFirstSteps = 3, kOpsForAName = 300, kCostOfACallback = 30, kMaxMa
 constexpr size_t kMaxNodes = 1 << 17;
 constexpr double kKeptOfEarlierSteps = 0.7;
 
-inline bool is_affordable(const Thread& thread) {
-  return thread.detail.affordable_at <= steady_ns();
+inline bool is_affordable(const Thread& thread, int64_t credit = 0) {
+  return thread.detail.affordable_at <= steady_ns() + credit;
 }
 
 inline void turn(Thread& thread, bool on) {
@@ -38,9 +38,12 @@ inline void decide(Thread& thread) {
   Detail& detail = thread.detail;
   turn(thread, false);
   const bool is_first = detail.steps++ < kFirstSteps;
-  if (session.anatomy == Anatomy::kOff ||
-      !(is_first || session.anatomy == Anatomy::kFull || trace::is_on || is_affordable(thread)))
+  // For a model that the sampler does not know, it borrows from the time to come.
+  const int64_t credit = thread.has_unnamed_module ? kMostSavedUp : 0;
+  if (session.anatomy == Anatomy::kOff || !(is_first || session.anatomy == Anatomy::kFull ||
+                                            trace::is_on || is_affordable(thread, credit)))
     return;
+  thread.has_unnamed_module = false;
   turn(thread, true);
   detail.cost = kCostOfACallback;
   std::lock_guard lock(shared.mutex);
@@ -116,6 +119,7 @@ inline Phase phase_on_device(const Thread& thread) {
 class Op {
  public:
   Op(Thread& thread, const Operator& op, const Devices& devices) : thread_(thread), op_(op) {
+    const timeline::Own ours(thread);
     Detail& detail = thread.detail;
     ++detail.cost;
     if (devices.holds_input) detail.device = devices.chosen.index();
@@ -130,7 +134,10 @@ class Op {
     start_ = ticks();
   }
   ~Op() {
-    if (trace::is_on) trace::write(thread_, "op", op_.name, start_, thread_.detail.last_module);
+    const int64_t end = ticks();
+    const timeline::Own ours(thread_);
+    if (trace::is_on)
+      trace::write(thread_, "op", op_.name, start_, thread_.detail.last_module, end);
     claim_nodes(thread_, module_);
     levels::look(thread_, false);
   }
@@ -149,6 +156,7 @@ inline void region(Thread& thread, const Operator& op, int device) noexcept {
   if (device >= 0) detail.device = device;
   ++detail.cost;
   try {
+    const timeline::Own ours(thread);
     Module* module = current_module(thread);
     claim_nodes(thread, module);
     if (thread.phase != kBackward) detail.was_in_module = module;
@@ -186,7 +194,10 @@ inline void end_node(const at::RecordFunction& function, at::ObserverContext*) {
   nodes.pop_back();
   const int64_t ns = ns_since(node.start);
   if (!nodes.empty()) nodes.back().inner_ns += ns;
-  if (trace::is_on) trace::write(thread, "node", function.name(), node.start, node.module);
+  if (trace::is_on) {
+    const timeline::Own ours(thread, thread.running);
+    trace::write(thread, "node", function.name(), node.start, node.module);
+  }
   std::lock_guard lock(shared.mutex);
   if (node.module) node.module->backward_ns += ns - node.inner_ns;
   thread.detail.ended = {node.module, ticks(), 0};

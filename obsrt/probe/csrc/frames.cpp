@@ -22,14 +22,25 @@ OBSRT_EXPORT int obsrt_try_frames(const Layout* candidate, Address* words, int m
 
 OBSRT_EXPORT void obsrt_use_frames(const Layout* checked) { layout = *checked; }
 
+// Copies go through this pipe from now on, or with -1 no longer.
+OBSRT_EXPORT void obsrt_copy_through(int read_end, int write_end) {
+  pipe_ends[0] = read_end, pipe_ends[1] = write_end;
+}
+
+OBSRT_EXPORT bool obsrt_try_copying() {
+  const Address word = 1;
+  return are_copyable = are_readable() && ByCopy::read(reinterpret_cast<Address>(&word));
+}
+
 // A thread's stack as JSON, innermost first: each frame's file, function, line and first local.
 OBSRT_EXPORT const char* obsrt_describe_stack(Address thread) {
-  static thread_local std::string json;
+  static thread_local obsrt::own::String json;
   json = "[";
   obsrt::stacks::Reader reader;
   for (const auto& frame : reader.read(thread)) {
-    json += (json.size() > 1 ? ",[" : "[") + frame.code->file + "," + frame.code->function + "," +
-            std::to_string(frame.line()) + "," + std::to_string(frame.first_local()) + "]";
+    json +=
+        obsrt::own::join(json.size() > 1 ? ",[" : "[", frame.code->file, ",", frame.code->function,
+                         ",", frame.line(), ",", frame.first_local(), "]");
   }
   return (json += "]").c_str();
 }

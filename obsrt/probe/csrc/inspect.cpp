@@ -5,18 +5,10 @@
 #include "levels.h"
 #include "numerics.h"
 #include "placement.h"
-#include "tracking.h"
+#include "search.h"
 
 namespace obsrt {
 namespace {
-
-bool is_plain(const at::Tensor& tensor) {
-  constexpr DispatchKeySet kWrapped({DispatchKey::Python, DispatchKey::FuncTorchBatched,
-                                     DispatchKey::FuncTorchGradWrapper, DispatchKey::Batched,
-                                     DispatchKey::Functionalize, DispatchKey::ZeroTensor});
-  return tensor.defined() && !tensor.key_set().has_any(kWrapped) && !tensor.is_meta() &&
-         tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.has_storage();
-}
 
 // Nobody sees the ops that are called meanwhile: not obsrt, autograd, a mode or the profiler.
 struct Unseen {
@@ -32,6 +24,7 @@ void track(bool on) {
   tracking::ops_left = tracking::kMaxOps;
   session.inspects = on || numerics::checker;
   if (on) Thread::for_each([](Thread& each) { each.takes_detour = true; });
+  tracking::state.load()->prune();
 }
 
 void report(const std::vector<numerics::Fault>& faults) {
@@ -118,37 +111,55 @@ class Check {
   std::vector<at::Tensor> written_;
 };
 
+std::vector<const at::Tensor*> plain_tensors(c10::ArrayRef<c10::IValue> values) {
+  std::vector<const at::Tensor*> found;
+  for (const c10::IValue& value : values) {
+    for_each_tensor(value, [&](const at::Tensor& tensor) {
+      if (is_plain(tensor)) found.push_back(&tensor);
+    });
+  }
+  return found;
+}
+
+bool is_out_of_memory(std::string_view message) {
+  auto says = [&](const char* words) { return message.find(words) != message.npos; };
+  return says("DefaultCPUAllocator") || says("error: out of memory") || says("_ALLOC_FAILED");
+}
+
 }  // namespace
 
 void inspect::around(Thread& thread, const Operator& op, const c10::FunctionSchema& schema,
                      Stack& stack, c10::function_ref<void()> run) {
+  std::optional<timeline::Own> ours(std::in_place, thread);
   const origins::Origin origin = origins::of_this_op(thread);
   const auto arguments = torch::jit::last(stack, schema.arguments().size());
-  std::vector<const c10::StorageImpl*> given;
-  for (const c10::IValue& argument : arguments) {
-    for_each_tensor(argument, [&](const at::Tensor& tensor) {
-      if (is_plain(tensor)) given.push_back(tensor.storage().unsafeGetStorageImpl());
-    });
-  }
-  std::ranges::sort(given);
   std::optional<Check> check;
   if (numerics::checker && !op.is_collective) check.emplace(op, schema, arguments, origin);
+  std::optional<tracking::Op> tracked;
+  if (tracking::is_on) tracked.emplace(origin, plain_tensors(arguments));
+  const Stack held = arguments.vec();  // in place of the stack's, which the op takes
+  const std::vector<const at::Tensor*> given = plain_tensors(held);
+  std::vector<const c10::StorageImpl*> old;
+  for (const at::Tensor* each : given) old.push_back(each->storage().unsafeGetStorageImpl());
+  std::ranges::sort(old);
   const uint64_t first_node = at::sequence_number::peek();
 
+  ours.reset();
   run();
+  ours.emplace(thread);
 
   origins::claim_nodes(first_node, origin);
+  const auto results = plain_tensors(torch::jit::last(stack, schema.returns().size()));
+  if (tracked) tracked->finish(given, results);
+  tracked.reset();
   if (tracking::is_on && --tracking::ops_left < 0) track(false);
+  if (!check) return;
   std::vector<at::Tensor> made;
-  for (const c10::IValue& result : torch::jit::last(stack, schema.returns().size())) {
-    for_each_tensor(result, [&](const at::Tensor& tensor) {
-      if (!is_plain(tensor)) return;
-      if (std::ranges::binary_search(given, tensor.storage().unsafeGetStorageImpl())) return;
-      if (tracking::is_on) tracking::add(tensor.storage(), origin);
-      made.push_back(tensor);
-    });
+  for (const at::Tensor* each : results) {
+    if (!std::ranges::binary_search(old, each->storage().unsafeGetStorageImpl()))
+      made.push_back(*each);
   }
-  if (check && (schema.is_mutable() || !made.empty())) check->finish(std::move(made));
+  if (schema.is_mutable() || !made.empty()) check->finish(std::move(made));
 }
 
 bool inspect::checks_numerics() { return numerics::checker; }
@@ -170,22 +181,25 @@ void inspect::end_step() {
   }
 }
 
-void note_failure(Thread& thread, const Operator& op) noexcept {
+int64_t note_failure(Thread& thread, const Operator& op, int device) noexcept {
+  const int64_t start = ticks();
   try {
     std::string message;
     try {
       throw;
     } catch (const c10::Error& error) {
       message = error.what_without_backtrace();
-      if (!dynamic_cast<const c10::OutOfMemoryError*>(&error) &&
-          message.find("DefaultCPUAllocator") == message.npos)
-        return;
+      if (!dynamic_cast<const c10::OutOfMemoryError*>(&error) && !is_out_of_memory(message))
+        return 0;
     }
+    const timeline::Own ours(thread);
     static const Callback& tell = *new Callback("_obsrt::out_of_memory");
-    tell({op.name, origins::of_this_op(thread).id, origins::is_in_backward(), message});
+    tell({op.name, device_names.name(device), origins::of_this_op(thread).id,
+          origins::is_in_backward(), message});
   } catch (...) {
     // The program's own error is on its way.
   }
+  return ticks() - start;
 }
 
 void note_device(int slot) noexcept {
@@ -204,16 +218,44 @@ void note_device(int slot) noexcept {
 // Turns the tracking of memory on or off. What it has found stays.
 OBSRT_EXPORT void obsrt_track(bool on) { track(on); }
 
-// Writes up to so many words of `tracking::alive`, and returns how many there are.
-OBSRT_EXPORT size_t obsrt_tracked(int64_t* into, size_t room) {
-  const std::vector<int64_t> words = tracking::alive();
-  std::copy_n(words.begin(), std::min(room, words.size()), into);
-  return words.size();
-}
+OBSRT_EXPORT bool obsrt_is_out_of_memory(const char* message) { return is_out_of_memory(message); }
 
-// The origin and the step of one of this thread's nodes, or zeros.
-OBSRT_EXPORT void obsrt_node_origin(uint64_t sequence, origins::Origin* into) {
-  *into = origins::of_node(at::RecordFunction::currentThreadId(), sequence);
+// The number of blocks, and for each: its bytes, its GPU or -1, its role, its origin and step, and
+// its holder's origin. They are the tracked ones, and with `tools` all that a search finds. The
+// caller holds the GIL, and the words last until the next call.
+OBSRT_EXPORT const int64_t* obsrt_blocks(PyObject* tools) {
+  static auto& words = *new own::Vector<int64_t>;
+  words = {0};
+  auto add = [](const c10::StorageImpl& block, search::Role role, origins::Origin made,
+                int64_t holder) {
+    if (block.sym_nbytes().is_heap_allocated()) return;
+    words.insert(words.end(), {int64_t(block.nbytes()), block.device().index(), role, made.id,
+                               made.step, holder});
+    ++words[0];
+  };
+  try {
+    std::optional<search::Search> search;
+    search::Search::Blocks found;
+    if (!python::is_none(tools)) {
+      // Another thread's backward pass lets go of what its graph has saved at any moment.
+      int passes = -origins::is_in_backward();
+      Thread::for_each(
+          [&](const Thread& each) { passes += each.backward_depth && !each.is_worker; });
+      found = search.emplace(tools).run(passes <= 0);
+    }
+    tracking::for_each_block([&](const c10::StorageImpl& block, auto made, int64_t holder) {
+      const auto known = found.extract(&block);
+      add(block,
+          known        ? known.mapped()
+          : holder < 0 ? search::kOtherTensor
+                       : search::kSaved,
+          made, std::max<int64_t>(holder, 0));
+    });
+    for (const auto& [block, role] : found) add(*block, role, {}, 0);
+  } catch (const std::exception&) {
+    words[0] = 0;  // there is no memory left even for this
+  }
+  return words.data();
 }
 
 // With 1 the capture of a CUDA graph begins, and with -1 it ends.

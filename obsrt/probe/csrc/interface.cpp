@@ -2,6 +2,7 @@
 #include <sstream>
 
 #include "export.h"
+#include "guest.h"
 #include "steps.h"
 #include "termination.h"
 #include "transfers.h"
@@ -26,8 +27,8 @@ OBSRT_EXPORT void obsrt_prepare(const places::Attention* attention) {
   places::attention = attention;
   session.clock.calibrate();
   // A child must not inherit the lock from a thread that is adding a row.
-  auto hold = [] { sampler::hold(), shared_mutex.lock(); };
-  auto let_go = [] { shared_mutex.unlock(), sampler::let_go(); };
+  auto hold = [] { sampler::hold(), shared_mutex.lock(), own::mutex.lock(); };
+  auto let_go = [] { own::mutex.unlock(), shared_mutex.unlock(), sampler::let_go(); };
   pthread_atfork(hold, let_go, let_go);
   pthread_atfork(nullptr, nullptr, [] {
     session.has_copied = false;  // it may be a loader's worker
@@ -78,14 +79,14 @@ OBSRT_EXPORT bool obsrt_holds(const Arena* arena) {
 
 // Registers the kernels, in about 20 ms. Returns null, or why it failed.
 OBSRT_EXPORT const char* obsrt_install(const char* host_argument_ops, const char* syncing_ops,
-                                       const char* reading_ops, const char* set_up) {
+                                       const char* set_up) {
   static std::string failure;
   try {
     ops_with_host_arguments = split_words(host_argument_ops);
     if (set_up_ops.empty()) set_up_ops = split_words(set_up);
     register_boxed_fallback(registrations);
     register_typed_kernels(registrations);
-    register_transfer_kernels(registrations, split_words(syncing_ops), split_words(reading_ops));
+    register_transfer_kernels(registrations, split_words(syncing_ops));
     return nullptr;
   } catch (const std::exception& error) {
     registrations.clear();
@@ -112,7 +113,7 @@ OBSRT_EXPORT void obsrt_start(Arena* arena, const double* op_bounds, const doubl
       module.backward_ns = 0;
     }
   }
-  session.anatomy = frames::are_readable() ? anatomy : Anatomy::kOff;
+  session.anatomy = frames::are_copyable ? anatomy : Anatomy::kOff;
   session.has_steps = session.has_copied = trace::is_on = false;
   session.harmless_threads = 1;
   session.slow_ns = slow_host_op * 1e9;
@@ -144,7 +145,7 @@ OBSRT_EXPORT void obsrt_synced(const Operator* op, const char* device, double se
   }
 }
 
-// One of the functions of steps.h, bound to `self`. The caller holds the GIL.
+// One of the functions of steps.h or guest.h, bound to `self`. The caller holds the GIL.
 OBSRT_EXPORT PyObject* obsrt_function(const char* name, PyObject* self) {
   static PyMethodDef known[] = {
       {"begin", reinterpret_cast<void*>(steps::begin), python::kNoArguments},
@@ -154,6 +155,7 @@ OBSRT_EXPORT PyObject* obsrt_function(const char* name, PyObject* self) {
       {"waiting", reinterpret_cast<void*>(steps::waiting), python::kOneArgument},
       {"collection", reinterpret_cast<void*>(steps::collection), python::kAnyArguments},
       {"_engine_run_backward", reinterpret_cast<void*>(steps::run_backward), python::kAnyArguments},
+      {"guest", reinterpret_cast<void*>(guest::call), python::kAnyArguments},
   };
   auto is_it = [&](const PyMethodDef& each) { return !std::strcmp(each.name, name); };
   return PyCFunction_NewEx(std::ranges::find_if(known, is_it), self, nullptr);
@@ -174,6 +176,21 @@ OBSRT_EXPORT Operator* obsrt_enter(Operator* op) {
   if (!outer) thread.region_start = ticks();
   thread.running = op;
   return outer;
+}
+
+// For a switch between greenlets. Returns the op that was running.
+OBSRT_EXPORT Operator* obsrt_swap_op(Operator* op) {
+  Thread& thread = this_thread();
+  Operator* before = thread.running;
+  thread.running = op;
+  return before;
+}
+
+// Around the program's reset of its allocator's peak.
+OBSRT_EXPORT void obsrt_read_levels() {
+  levels::State& all = *levels::state;
+  std::lock_guard lock(all.mutex);
+  levels::read_gpus(all, false);
 }
 
 // `device` is the index of the region's accelerator, or -1.

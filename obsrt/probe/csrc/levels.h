@@ -82,10 +82,11 @@ inline Gauge::Reading read_host(Gauge::Reading otherwise) {
   char text[128] = "";
   const int file = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
   if (file < 0) return otherwise;
-  read(file, text, sizeof text - 1);
+  const bool is_read = read(file, text, sizeof text - 1) > 0;
   close(file);
   int64_t resident, files;
-  if (std::sscanf(text, "%*s %" SCNd64 " %" SCNd64, &resident, &files) != 2) return otherwise;
+  if (!is_read || std::sscanf(text, "%*s %" SCNd64 " %" SCNd64, &resident, &files) != 2)
+    return otherwise;
   rusage usage;
   getrusage(RUSAGE_THREAD, &usage);
   static const int64_t page = sysconf(_SC_PAGESIZE);

@@ -38,8 +38,8 @@ inline frames::Address module_call = 0;
 inline const char* json(bool value) { return value ? "true" : "false"; }
 
 inline Seconds* add_time_row(Arena& arena, int phase, int activity, bool in_step) {
-  return arena.add_row<Seconds>("times", std::string("\"") + kPhaseNames[phase] + "\",\"" +
-                                             kActivityNames[activity] + "\"," + json(in_step));
+  return arena.add_row<Seconds>("times", own::join("\"", kPhaseNames[phase], "\",\"",
+                                                   kActivityNames[activity], "\",", json(in_step)));
 }
 
 }  // namespace obsrt

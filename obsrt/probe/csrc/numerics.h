@@ -52,7 +52,7 @@ struct Call {
   bool in_backward;
   int given_flaws = 0;  // of its numbers; all of them, if its result is not initialized
   uint64_t epoch = 0;
-  std::vector<Seen> inputs, outputs;
+  std::vector<Seen> inputs = {}, outputs = {};
 };
 
 // An op that may be at fault. `why` is as in `NonfiniteKey`.

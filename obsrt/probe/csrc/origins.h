@@ -16,8 +16,8 @@ struct Origin {
 
 struct State {
   std::mutex mutex;  // never held around Python code
-  ska::flat_hash_map<uint64_t, int64_t> by_stack;
-  ska::flat_hash_map<uint64_t, Origin> by_node;  // of autograd's graph
+  own::Map<uint64_t, int64_t> by_stack;
+  own::Map<uint64_t, Origin> by_node;  // of autograd's graph
 };
 
 inline std::atomic<State*> state = new State;

@@ -43,7 +43,7 @@ class PlacedCall {
   // Carries writes from the copies to the program's own tensors, and returns those instead.
   void finish(Stack& results) const {
     if (written_.empty()) return;
-    static const Callback& write_back = *new Callback("_obsrt::write_back", false);
+    static const Callback& write_back = *new Callback("_obsrt::write_back", Callback::kPlacers);
     write_back({written_, stand_ins_});
     for (c10::IValue& result : results) {
       for (size_t i = 0; i < written_.size(); ++i) {
@@ -59,7 +59,7 @@ class PlacedCall {
   const std::vector<int64_t>& roles() const {
     const auto* roles = op_.roles.load(std::memory_order_acquire);
     if (!roles || roles->size() != arguments_.size()) {
-      static const Callback& ask = *new Callback("_obsrt::roles");
+      static const Callback& ask = *new Callback("_obsrt::roles", Callback::kPlacers);
       roles = new std::vector(ask({op_.name, op_.overload})[0].toIntVector());
       op_.roles.store(roles, std::memory_order_release);
     }
@@ -87,7 +87,7 @@ class PlacedCall {
   }
 
   bool ask_placer(std::optional<std::string> refusal) {
-    static const Callback& place = *new Callback("_obsrt::place", false);
+    static const Callback& place = *new Callback("_obsrt::place", Callback::kPlacers);
     c10::impl::GenericList boxed(c10::AnyType::get());
     for (const c10::IValue& argument : arguments_) boxed.push_back(argument);
     const Stack plan = place({op_.name, op_.overload, boxed, refusal});

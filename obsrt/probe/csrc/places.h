@@ -55,7 +55,7 @@ struct Event {
 };
 
 [[gnu::cold, gnu::noinline]] inline Place ask(Thread& thread, const Event& event, bool remember) {
-  static const Callback& rows = *new Callback("_obsrt::place_rows");
+  static const Callback& rows = *new Callback("_obsrt::place_rows", Callback::kInAnyOp);
   const auto arena = reinterpret_cast<int64_t>(&*thread.arena);
   const auto answer =
       rows({arena, event.op.name, event.from, event.to, event.blocks, event.kernel})[0]

@@ -10,10 +10,11 @@ struct PyMethodDef {
   const char* name;
   void* function;
   int flags;
-  const char* doc;
+  const char* doc = nullptr;
 };
 
 extern char _Py_NoneStruct;
+extern struct _object PyDict_Type, PyList_Type, PyTuple_Type;
 const char* PyGILState_GetThisThreadState();  // needs no GIL
 const char* PyInterpreterState_Main();        // nor do these two
 const char* PyInterpreterState_ThreadHead(const char* interpreter);
@@ -27,12 +28,35 @@ int PyUnicode_CompareWithASCIIString(PyObject*, const char*);
 double PyFloat_AsDouble(PyObject*);
 PyObject* PyObject_Call(PyObject* function, PyObject* arguments, PyObject* keywords);
 PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject* self, PyObject* module);
+
+void PyErr_Clear();
+void PyErr_Fetch(PyObject** type, PyObject** value, PyObject** traceback);
+void PyErr_Restore(PyObject* type, PyObject* value, PyObject* traceback);
+int Py_AddPendingCall(int (*function)(void*), void* argument);
+int Py_MakePendingCalls();
+unsigned long PyThread_get_thread_ident();
+int PyThreadState_SetAsyncExc(unsigned long thread, PyObject* type);
+
+int PyGC_Disable();
+int PyGC_Enable();
+int PyType_IsSubtype(PyObject* type, PyObject* base);
+long PyObject_Size(PyObject*);
+PyObject* PyObject_Dir(PyObject*);
+PyObject* PyObject_GenericGetDict(PyObject*, void*);
+PyObject* PyObject_GetAttr(PyObject*, PyObject* name);
+PyObject* PyObject_GetAttrString(PyObject*, const char* name);
+PyObject* PyDict_GetItemString(PyObject*, const char* key);
+PyObject* PyDict_Values(PyObject*);
+PyObject* PyList_GetItem(PyObject*, long index);
+const char* PyUnicode_AsUTF8AndSize(PyObject*, long* size);
 #pragma GCC visibility pop
 }
 
 namespace obsrt::python {
 
 constexpr int kAnyArguments = 3, kNoArguments = 4, kOneArgument = 8;
+
+inline PyObject* type_of(PyObject* object) { return reinterpret_cast<PyObject**>(object)[1]; }
 
 inline bool is_none(PyObject* object) { return reinterpret_cast<char*>(object) == &_Py_NoneStruct; }
 

@@ -1,13 +1,10 @@
 #include "sampler.h"
 
-#include <pthread.h>
-#include <signal.h>
 #include <sys/prctl.h>
 
-#include <condition_variable>
 #include <random>
-#include <thread>
 
+#include "background.h"
 #include "trace.h"
 
 namespace obsrt::sampler {
@@ -20,13 +17,14 @@ using stacks::mix;
 constexpr int64_t kFirstPause = 1'000'000, kPauseGrowth = 10'000, kLongestPause = 20'000'000;
 constexpr int64_t kIdlePause = 5'000'000, kPauseForEachBusyNs = 20;
 constexpr int64_t kCommitPause = 100'000'000, kTracedForAStep = 1'000'000'000;  // with no steps
+constexpr int64_t kLongestGap = 1'000'000;  // between the ops of a thread that is at work on them
 constexpr size_t kMaxNodes = 8192, kOuterFrames = 96, kInnerFrames = 32;
 
 // A line, reached by one chain of calls.
 struct Node {
   Node* parent;
   uint64_t id;
-  std::string key;
+  own::String key;
   Samples* rows[2] = {};
   int64_t pass = -1, visits = 0;  // the last that it was seen in, and those not yet in a row
 };
@@ -34,11 +32,11 @@ struct Node {
 // What has been seen of a thread since its last step ended. It counts once that step has ended too.
 struct Pending {
   struct InModule {
-    std::vector<Address> chain;  // innermost first; they may get their names later
+    own::Vector<Address> chain;  // innermost first; they may get their names later
     int64_t ns = 0;
   };
-  ska::flat_hash_map<Node*, std::array<int64_t, 3>> nodes;  // all of the time, Python's, gc's
-  ska::flat_hash_map<Address, InModule> modules;
+  own::Map<Node*, std::array<int64_t, 3>> nodes;  // all of the time, Python's, gc's
+  own::Map<Address, InModule> modules;
   int64_t backward_ns = 0;
 };
 
@@ -46,6 +44,8 @@ struct Watched {
   Pending pending;
   Address root = 0;
   int64_t steps = 0, backward_ns = 0, crossings = 0;  // the last are into a model and out of it
+  int64_t ops = 0, cpu_ns = 0;                        // at the last sample
+  bool is_at_work = false;                            // on ops, just now
   bool runs_a_model = false, is_in_step = false, was_forward = false;
 };
 
@@ -62,6 +62,15 @@ class Sampler {
       std::lock_guard lock(shared.mutex);
       const bool is_time = (since_commit_ += elapsed) >= kCommitPause;
       if (is_time) since_commit_ = 0;
+      at_work_ = 0;
+      Thread::for_each([&](Thread& thread) {
+        if (thread.arena != arena || thread.is_worker) return;
+        Watched& watched = watched_[&thread];
+        const int64_t ops = thread.totals[kOps].load(std::memory_order_relaxed);
+        const int64_t lately = ops - std::exchange(watched.ops, ops);
+        at_work_ += watched.is_at_work =
+            thread.running || thread.phase == kBackward || lately * kLongestGap >= elapsed;
+      });
       Thread::for_each([&](Thread& thread) {
         if (thread.arena != arena || thread.is_worker) return;
         Watched& watched = watched_[&thread];
@@ -86,7 +95,8 @@ class Sampler {
   }
 
   void forget() {
-    for (auto& [_, watched] : watched_) watched = {.backward_ns = watched.backward_ns};
+    for (auto& [_, watched] : watched_)
+      watched = {.pending = {}, .backward_ns = watched.backward_ns};
     taken_ = had_steps_ = 0;
   }
 
@@ -101,7 +111,17 @@ class Sampler {
     Phase phase = thread.phase;
     Activity activity = thread.activity;
     if (activity == kInPython && thread.running) activity = kInOps;
+    if (activity == kInObsrt) {
+      if (!is_in_step && watched.runs_a_model) add_time(kOther, kInObsrt, ns);
+      return is_in_step || watched.runs_a_model;
+    }
+    const bool may_wait = activity == kInPython && phase == kOther;
+    const int64_t cpu_before = watched_.size() > 1 ? cpu_ns(thread) : 0;
     const auto& stack = shared.reader.read(thread.python);
+    // It has no core just now, and has had little of one, while another thread runs ops.
+    const bool is_idle = 2 * (cpu_before - std::exchange(watched.cpu_ns, cpu_before)) < ns;
+    if (may_wait && at_work_ > watched.is_at_work && is_idle && cpu_ns(thread) == cpu_before)
+      activity = kInThreads;
     // A generator that has just yielded leads nowhere, which shows as another outermost frame.
     if (stack.empty() ||
         std::exchange(watched.root, stack.back().address) != stack.back().address) {
@@ -132,21 +152,33 @@ class Sampler {
       in.ns += ns;
       if (!is_in_step && !shared.module_at(chain_[0]))
         thread.takes_detour = thread.has_unnamed_module = true;
+      if (is_in_step && !shared.module_at(chain_.back())) thread.has_unnamed_module = true;
     }
+    if (is_in_step && may_wait) bump(thread.waits[activity == kInThreads]);
     if (is_in_step && may_be_forward)
       bump(thread.samples[phase == kOptimizer][activity][is_forward]);
     if (!is_in_step) {
       if (is_forward) phase = kForward;
       if (phase == kData && activity == kInPython) activity = kInLoader;
-      Seconds*& row = times_[phase][activity];
-      if (!row) row = add_time_row(*arena, phase, activity, false);
-      bump(row->ns, ns);
+      add_time(phase, activity, ns);
     }
     return true;
   }
 
+  static int64_t cpu_ns(const Thread& thread) {
+    timespec used = {};
+    clock_gettime(~clockid_t(thread.id) * 8 + 6, &used);  // as the kernel names a thread's clock
+    return used.tv_sec * 1'000'000'000 + used.tv_nsec;
+  }
+
+  void add_time(Phase phase, Activity activity, int64_t ns) {
+    Seconds*& row = times_[phase][activity];
+    if (!row) row = add_time_row(*arena, phase, activity, false);
+    bump(row->ns, ns);
+  }
+
   // Past the cap, the nearest caller that has a node.
-  Node* node_of(const std::vector<stacks::Frame>& stack, int64_t pass) {
+  Node* node_of(const own::Vector<stacks::Frame>& stack, int64_t pass) {
     Node* node = nullptr;
     for (size_t i = stack.size(); i--;) {
       const stacks::Frame& frame = stack[i];
@@ -157,9 +189,9 @@ class Sampler {
       auto known = nodes_.find(id);
       if (known == nodes_.end()) {
         if (nodes_.size() >= kMaxNodes) break;
-        const std::string key = '"' + std::to_string(id) + "\",\"" +
-                                (node ? std::to_string(node->id) : "") + "\"," + frame.code->file +
-                                "," + std::to_string(line) + "," + frame.code->function + ",";
+        const own::String key =
+            own::join("\"", id, "\",\"", node ? own::join(node->id) : "", "\",", frame.code->file,
+                      ",", line, ",", frame.code->function, ",");
         known = nodes_.emplace(id, Node{node, id, key}).first;
       }
       node = &known->second;
@@ -211,38 +243,34 @@ class Sampler {
     Seconds*& row = module.rows[phase == kBackward][in_step];
     if (!row)
       row = arena->add_row<Seconds>(
-          "modules", module.name + ",\"" + kPhaseNames[phase] + "\"," + json(in_step));
+          "modules", own::join(module.name, ",\"", kPhaseNames[phase], "\",", json(in_step)));
     bump(row->ns, ns);
   }
 
-  std::unordered_map<Thread*, Watched> watched_;
-  std::unordered_map<uint64_t, Node> nodes_;
+  own::Map<Thread*, Watched> watched_;
+  own::Map<uint64_t, Node> nodes_;
   Seconds* times_[kPhases][kActivities] = {};
-  std::vector<Address> chain_;
-  int64_t taken_ = 0, since_commit_ = 0, traced_ns_ = 0;
+  own::Vector<Address> chain_;
+  int64_t taken_ = 0, since_commit_ = 0, traced_ns_ = 0, at_work_ = 0;
   bool had_steps_ = false;
 };
+
+void run();
 
 struct Control {
   std::mutex mutex;  // for starting and stopping; taken before the others
   std::optional<Sampler> sampler;
-  std::thread thread;
-  std::mutex sleep;
-  std::condition_variable woken;
-  bool must_end = false;
+  Background thread{"obsrt-sampler", run};
 };
 
 Control& control = *new Control;
 Relaxed<bool> is_running;
 
 void run() {
-  pthread_setname_np(pthread_self(), "obsrt-sampler");
-  std::unique_lock lock(control.sleep);
   int64_t last = steady_ns(), pause = kFirstPause;
   std::minstd_rand random(last);
   prctl(PR_SET_TIMERSLACK, 1);  // or the kernel wakes it together with a program that sleeps
-  while (!control.woken.wait_for(lock, std::chrono::nanoseconds(pause),
-                                 [] { return control.must_end; })) {
+  while (control.thread.sleep(pause)) {
     timespec before, after;
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &before);
     const int64_t now = steady_ns();
@@ -258,14 +286,8 @@ void run() {
 }
 
 void end_thread() {
-  if (!control.thread.joinable()) return;
-  {
-    std::lock_guard lock(control.sleep);
-    control.must_end = true;
-  }
-  control.woken.notify_all();
-  control.thread.join();
-  is_running = control.must_end = false;
+  control.thread.stop();
+  is_running = false;
 }
 
 }  // namespace
@@ -274,19 +296,9 @@ void start() {
   if (is_running) return;
   std::lock_guard lock(control.mutex);
   Arena* arena = session.arena;
-  if (control.thread.joinable() || !arena) return;
+  if (!arena) return;
   if (!control.sampler) control.sampler.emplace(arena);
-  is_running = true;
-  sigset_t all, before;  // the program's signals are not for this thread
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  try {
-    control.thread = std::thread(run);
-  } catch (const std::system_error&) {
-    session.anatomy = Anatomy::kOff;  // the process may have no more threads
-    is_running = false;
-  }
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (!(is_running = control.thread.start())) session.anatomy = Anatomy::kOff;
 }
 
 void stop() {

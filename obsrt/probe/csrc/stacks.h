@@ -7,11 +7,9 @@
 #include <bit>
 #include <cstdio>
 #include <memory>
-#include <string>
-#include <unordered_map>
-#include <vector>
 
 #include "frames.h"
+#include "own.h"
 
 namespace obsrt::stacks {
 
@@ -23,10 +21,10 @@ inline uint64_t mix(uint64_t hash, uint64_t word) {
 }
 
 struct Code {
-  std::string file, function;  // as JSON
-  std::string lines;           // Python's own table
+  own::String file, function;  // as JSON
+  own::String lines;           // Python's own table
   int first_line;
-  uint64_t hash;  // of the two names, and so the same in every process
+  uint64_t hash = 0;  // of the two names, and so the same in every process
 
   // Zero where the instruction has none.
   int line_at(int64_t offset) const {
@@ -73,7 +71,7 @@ class Reader {
   static constexpr size_t kMaxDepth = 2048;
 
   // Innermost first. Empty if the stack is torn, or deeper than kMaxDepth.
-  const std::vector<Frame>& read(Address thread) {
+  const own::Vector<Frame>& read(Address thread) {
     const frames::Layout& in = frames::layout;
     stack_.clear();
     Address frame = frames::innermost<ByCopy>(thread);
@@ -83,7 +81,8 @@ class Reader {
       const Address at = field(fields, in.code) & ~frames::kTags;
       // Where C calls Python there is a frame with no code.
       if (at != reinterpret_cast<Address>(&_Py_NoneStruct)) {
-        if (!ByCopy::copy(code, at, in.lines + 8) || field(code, kType) != in.code_type) break;
+        if (!ByCopy::copy(code, at, in.lines + 8) || field(code, kType) != Address(in.code_type))
+          break;
         const Address position = field(fields, in.position);
         const bool is_index = in.position_bytes == 4;
         const int64_t offset = is_index ? 2 * int32_t(position) : position - at - in.instructions;
@@ -125,19 +124,19 @@ class Reader {
         !ByCopy::copy(again, at, in.lines + 8) || field(again, in.lines) != lines) {
       return nullptr;
     }
-    made.hash = std::hash<std::string>()(made.file + made.function);
+    made.hash = std::hash<std::string_view>()(made.file + made.function);
     if (codes_.size() >= kMaxCodes) codes_.clear();
-    return codes_[key] = std::make_shared<Code>(std::move(made));
+    return codes_[key] = std::allocate_shared<Code>(own::Allocator<Code>(), std::move(made));
   }
 
   // As JSON. Empty if that is no string.
-  static std::string text(Address string) {
+  static own::String text(Address string) {
     const size_t length = ByCopy::read(string + kSize);
     const Address state = ByCopy::read(string + kData);
     const size_t width = state >> 2 & 7;
     const bool is_compact = state & 32, is_ascii = state & 64;
     if (!is_compact || length > kMaxCharacters || !std::has_single_bit(width)) return "";
-    std::string raw(length * width, 0), json = "\"";
+    own::String raw(length * width, 0), json = "\"";
     const Address data = string + (is_ascii ? frames::layout.ascii : frames::layout.wide);
     if (!ByCopy::copy(raw.data(), data, raw.size())) return "";
     for (size_t i = 0; i < length; ++i) {
@@ -155,8 +154,8 @@ class Reader {
     return json + '"';
   }
 
-  std::vector<Frame> stack_;
-  std::unordered_map<uint64_t, std::shared_ptr<const Code>> codes_;
+  own::Vector<Frame> stack_;
+  own::Map<uint64_t, std::shared_ptr<const Code>> codes_;
 };
 
 }  // namespace obsrt::stacks

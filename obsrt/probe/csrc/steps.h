@@ -16,34 +16,31 @@ inline PyObject* mark_on_device = nullptr;
 inline PyObject* tell_of_memory = nullptr;
 inline Relaxed<bool> follows_memory;
 
-// False if Python raised.
-inline bool follow_memory(const levels::Step& step) {
-  if (!follows_memory && !step.rising_over) return true;
+// Both are called through guest.h, and so never raise.
+inline void follow_memory(const levels::Step& step) {
+  if (!follows_memory && !step.rising_over) return;
   PyObject* result = PyObject_CallFunction(tell_of_memory, "Liii", step.words, step.used,
                                            step.rising, int(step.rising_over));
   follows_memory = result && PyLong_AsLong(result);
   Py_DecRef(result);
-  return result;
 }
 
-// Tells Python that a phase has ended, or with -1 that a step begins. False if that raised.
-inline bool mark(Thread& thread, int phase, bool ends_step = false) {
+// Tells Python that a phase has ended, or with -1 that a step begins.
+inline void mark(Thread& thread, int phase, bool ends_step = false) {
   Detail& detail = thread.detail;
   const bool is_due = detail::count_mark(detail);
   detail.was_in_module = false;
-  if (!is_due) return true;
-  PyObject* result = PyObject_CallFunction(mark_on_device, "iii", phase, detail.device, ends_step);
-  Py_DecRef(result);
-  return result;
+  if (is_due)
+    Py_DecRef(PyObject_CallFunction(mark_on_device, "iii", phase, detail.device, ends_step));
 }
 
-inline bool enter_phase(Thread& thread, Phase phase) {
+inline void enter_phase(Thread& thread, Phase phase) {
   const Phase ended = detail::phase_on_device(thread);
   timeline::switch_to(thread, phase);
-  return mark(thread, ended);
+  mark(thread, ended);
 }
 
-inline bool open_step(Thread& thread) {
+inline void open_step(Thread& thread) {
   timeline::settle(thread);
   thread.timeline.step_start = thread.timeline.settled_at;
   thread.is_in_step = session.has_steps = true;
@@ -52,7 +49,7 @@ inline bool open_step(Thread& thread) {
   detail::decide(thread);
   thread.detail.marks = 0;
   thread.detail.times_device = thread.detail.device >= 0;
-  return mark(thread, -1);
+  mark(thread, -1);
 }
 
 // Steps that overlap, as those of asyncio's tasks do, share what the thread did meanwhile.
@@ -63,7 +60,8 @@ inline PyObject* begin(PyObject*, PyObject*) {
   thread.is_marked = true;
   thread.is_in_step = false;  // an optimizer may have begun one
   std::memset(thread.timeline.ns, 0, sizeof thread.timeline.ns);
-  return open_step(thread) ? python::none() : nullptr;
+  open_step(thread);
+  return python::none();
 }
 
 inline void record(Thread& thread, int64_t ns, const Totals& since, const levels::Step& memory) {
@@ -74,8 +72,11 @@ inline void record(Thread& thread, int64_t ns, const Totals& since, const levels
   clock_gettime(CLOCK_REALTIME, &now);
   struct {
     int64_t head[6], totals[kRecorded], times[kPhases][kActivities], memory[levels::kWords];
-  } words{{thread.id, thread.steps + 1, now.tv_sec * 1'000'000'000 + now.tv_nsec, ns, 1, ns}};
-  static_assert(sizeof words / 8 < Arena::kStepWords);
+  } words{{thread.id, thread.steps + 1, now.tv_sec * 1'000'000'000 + now.tv_nsec, ns, 1, ns},
+          {},
+          {},
+          {}};
+  static_assert(sizeof words / 8 <= Arena::kStepWords - 2);
   std::copy_n(since.begin(), kRecorded, words.totals);
   std::copy_n(memory.words, memory.used, words.memory);
   if (session.anatomy != Anatomy::kOff) timeline::close_step(thread, words.times);
@@ -83,34 +84,40 @@ inline void record(Thread& thread, int64_t ns, const Totals& since, const levels
 }
 
 // `seconds` is None for a step with no beginning.
-inline PyObject* end(PyObject*, PyObject* seconds) {
-  Thread& thread = this_thread();
-  if (!thread.join_session()) return python::none();
+inline void close_step(Thread& thread, PyObject* seconds) {
+  thread.arena->end_step();
+  timeline::settle(thread);
+  const timeline::Own ours(thread);
   Rows& rows = thread.rows;
   if (!rows.steps_ended) rows.steps_ended = thread.arena->add_row<Counter>("steps_ended");
   bump(*rows.steps_ended);
-  if (session.inspects) inspect::end_step();
-  thread.arena->end_step();
-  timeline::settle(thread);
   // An optimizer may step inside a backward pass, whose caller gets what the worker did.
   const Totals since = thread.is_worker ? Totals{} : thread.pass_on();
   const levels::Step memory = levels::end_step(thread);
   if (!python::is_none(seconds)) record(thread, PyFloat_AsDouble(seconds) * 1e9, since, memory);
   thread.steps = thread.steps + 1;
   if (trace::is_on) {
-    trace::write(thread, "step", "step " + std::to_string(thread.steps), thread.timeline.step_start,
-                 nullptr);
+    trace::write(thread, "step", own::join("step ", int64_t{thread.steps}),
+                 thread.timeline.step_start, nullptr, thread.timeline.settled_at);
     trace::advance(*thread.arena, 1);
   }
-  const bool was_marked = thread.open_steps,
-             is_done = mark(thread, detail::phase_on_device(thread), true) && follow_memory(memory);
+  mark(thread, detail::phase_on_device(thread), true);
+  if (session.inspects) inspect::end_step();
+  follow_memory(memory);
+}
+
+inline PyObject* end(PyObject*, PyObject* seconds) {
+  Thread& thread = this_thread();
+  if (!thread.join_session()) return python::none();
+  close_step(thread, seconds);
   thread.detail.times_device = false;
-  if (was_marked && !--thread.open_steps) {
+  if (!thread.open_steps) {
+    if (!thread.is_worker) open_step(thread);
+  } else if (!--thread.open_steps) {
     thread.is_in_step = thread.is_marked = false;
     detail::turn(thread, false);
   }
-  return is_done && (was_marked || thread.is_worker || open_step(thread)) ? python::none()
-                                                                          : nullptr;
+  return python::none();
 }
 
 // Returns the phase before. Inside an op, or the compiler, there are none.
@@ -120,7 +127,7 @@ inline PyObject* phase(PyObject*, PyObject* number) {
   Thread& thread = this_thread();
   const bool is_watched = thread.join_session() && !thread.running;
   const Phase before = thread.phase, next = Phase(PyLong_AsLong(number));
-  if (is_watched && next != before && !enter_phase(thread, next)) return nullptr;
+  if (is_watched && next != before) enter_phase(thread, next);
   return PyLong_FromLong(before);
 }
 
@@ -128,7 +135,8 @@ inline PyObject* phase(PyObject*, PyObject* number) {
 inline PyObject* collective(PyObject*, PyObject* begins) {
   Thread& thread = this_thread();
   if (thread.join_session())
-    (PyLong_AsLong(begins) ? timeline::enter : timeline::leave)(thread, kInCollectives);
+    PyLong_AsLong(begins) ? timeline::enter(thread, kInCollectives)
+                          : timeline::leave(thread, kInCollectives);
   return python::none();
 }
 
@@ -146,7 +154,7 @@ inline PyObject* waiting(PyObject*, PyObject* begins) {
 inline PyObject* collection(PyObject*, PyObject* arguments, PyObject*) {
   if (Thread* thread = thread_state; thread && thread->is_current()) {
     const bool starts = !PyUnicode_CompareWithASCIIString(PyTuple_GetItem(arguments, 0), "start");
-    (starts ? timeline::enter : timeline::leave)(*thread, kInGc);
+    starts ? timeline::enter(*thread, kInGc) : timeline::leave(*thread, kInGc);
   }
   return python::none();
 }
@@ -188,17 +196,16 @@ inline PyObject* run_backward(PyObject* function, PyObject* arguments, PyObject*
       thread.join_session() && !thread.running && !thread.is_worker && thread.phase != kBackward;
   const Phase outer = thread.phase;
   PyObject* result = nullptr;
-  if (is_phase) levels::look(thread, true);
-  if (!is_phase || enter_phase(thread, kBackward)) {
+  if (is_phase) levels::look(thread, true), enter_phase(thread, kBackward);
+  {
     const Backward backward(thread);
     result = PyObject_Call(function, arguments, keywords);
   }
   if (!is_phase || !thread.is_current()) return result;
   levels::look(thread, true);
   thread.detail.times_device &= result != nullptr;  // Python cannot be called with an error set
-  if (enter_phase(thread, outer)) return result;
-  Py_DecRef(result);
-  return nullptr;
+  enter_phase(thread, outer);
+  return result;
 }
 
 }  // namespace obsrt::steps

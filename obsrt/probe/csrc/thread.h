@@ -28,11 +28,13 @@ enum Activity {
   kInGc,
   kInCompiler,
   kInPython,
+  kInThreads,
+  kInObsrt,
   kActivities
 };
 constexpr const char* kPhaseNames[] = {"data", "forward", "backward", "optimizer", "other"};
-constexpr const char* kActivityNames[] = {"ops",    "copies", "syncs",   "collectives",
-                                          "loader", "gc",     "compile", "python"};
+constexpr const char* kActivityNames[] = {"ops", "copies",  "syncs",  "collectives", "loader",
+                                          "gc",  "compile", "python", "threads",     "obsrt"};
 
 // Together, since every op reads all of it, and a real model's ops evict it in between.
 struct alignas(64) Session {
@@ -71,6 +73,7 @@ enum Total {
   kCollectiveNs,
   kGcNs,
   kCompileNs,
+  kObsrtNs,
   kTotals
 };
 using Totals = std::array<int64_t, kTotals>;
@@ -134,7 +137,7 @@ struct Timeline {
   int64_t settled_at = 0, phase_start = 0, step_start = 0;
   Totals settled = {};
   int64_t ns[kPhases][kActivities] = {};
-  Split splits[2][kActivities];
+  Split splits[2][kActivities], waits;
   std::vector<Scope> scopes;
 };
 
@@ -153,7 +156,7 @@ struct Detail {
   uint64_t sequence = 0;
   c10::DeviceIndex device = -1;
   Module *last_module = nullptr, *last_node_module = nullptr;
-  std::vector<Node> nodes;
+  std::vector<Node> nodes = {};
   Node ended = {};  // the last one, with its end for a start
   uint64_t ended_in_turn = 0;
 };
@@ -197,10 +200,12 @@ class alignas(64) Thread {
   Relaxed<Phase> phase = kOther;
   Relaxed<Activity> activity = kInPython;  // besides ops
   Counter samples[2][kActivities][2] = {};
+  Counter waits[2] = {};  // of those in `other` and in Python: at work, and waiting for a thread
 
   Timeline timeline;
   Detail detail;
-  int64_t id = 0, open_steps = 0, region_start = 0;
+  Relaxed<int64_t> id;
+  int64_t open_steps = 0, region_start = 0;
   Totals passed_on = {};                // to a step's record, or by a worker to its caller
   std::atomic<bool> is_worker = false;  // one of autograd's
   frames::Address backward_caller = 0;  // the frame that waits in backward(), under the mutex
@@ -330,6 +335,7 @@ class alignas(64) Thread {
     for (auto& each : timeline.splits) {
       for (Timeline::Split& split : each) split.lately[0] = split.lately[1] = 0;
     }
+    timeline.waits.lately[0] = timeline.waits.lately[1] = 0;
     begin_afresh();
     return arena;
   }

@@ -10,7 +10,7 @@ namespace obsrt::timeline {
 
 inline int64_t besides_ops(const Totals& totals) {
   return totals[kCopyNs] + totals[kSyncNs] + totals[kCollectiveNs] + totals[kGcNs] +
-         totals[kCompileNs];
+         totals[kCompileNs] + totals[kObsrtNs];
 }
 
 inline Totals since(const Totals& before, Totals now) {
@@ -37,6 +37,7 @@ inline void settle(Thread& thread) {
   ns[kInCollectives] += new_ones[kCollectiveNs] * scale;
   ns[kInGc] += new_ones[kGcNs] * scale;
   ns[kInCompiler] += new_ones[kCompileNs] * scale;
+  line.ns[kOther][kInObsrt] += new_ones[kObsrtNs] * scale;
   ns[thread.phase == kData ? kInLoader : kInPython] += std::max<int64_t>(elapsed - busy, 0);
 }
 
@@ -50,7 +51,8 @@ inline void switch_to(Thread& thread, Phase phase) {
 
 // The step's own samples decide. Those of the steps before count as half of one, for a step that is
 // too short to have any.
-inline double forward_share(Timeline::Split& split, const Counter (&samples)[2], double at_first) {
+inline double share_of_second(Timeline::Split& split, const Counter (&samples)[2],
+                              double at_first) {
   constexpr double kRemembered = 500;
   double own[2];
   for (int i = 0; i < 2; ++i) {
@@ -67,13 +69,17 @@ inline double forward_share(Timeline::Split& split, const Counter (&samples)[2],
 // Moves the step's times to `words`, and adds them to the session's.
 inline void close_step(Thread& thread, int64_t (&words)[kPhases][kActivities]) {
   Timeline& line = thread.timeline;
+  if (thread.waits[1].load(std::memory_order_relaxed)) {
+    int64_t* ns = line.ns[kOther];
+    ns[kInPython] -= ns[kInThreads] = ns[kInPython] * share_of_second(line.waits, thread.waits, 0);
+  }
   for (const Phase phase : {kOther, kOptimizer}) {
-    for (int activity = 0, which = phase == kOptimizer; activity < kActivities; ++activity) {
+    for (int activity = 0, which = phase == kOptimizer; activity < kInObsrt; ++activity) {
       int64_t& ns = line.ns[phase][activity];
       if (!ns) continue;
       const double at_first = phase == kOther && activity == kInOps;
-      const int64_t forward = ns * forward_share(line.splits[which][activity],
-                                                 thread.samples[which][activity], at_first);
+      const int64_t forward = ns * share_of_second(line.splits[which][activity],
+                                                   thread.samples[which][activity], at_first);
       line.ns[kForward][activity] += forward;
       ns -= forward;
     }
@@ -90,14 +96,17 @@ inline void close_step(Thread& thread, int64_t (&words)[kPhases][kActivities]) {
   }
 }
 
-// For a collective, a collection or the compiler, inside which anything else may happen.
-inline void enter(Thread& thread, Activity activity) {
-  thread.timeline.scopes.push_back(
-      {ticks(), thread.read_totals(), thread.activity, thread.running != nullptr});
+// For a collective, a collection, the compiler or obsrt, inside which anything else may happen.
+// `in_op` says that an op's clock is running.
+inline void enter(Thread& thread, Activity activity, bool in_op) {
+  thread.timeline.scopes.push_back({ticks(), thread.read_totals(), thread.activity, in_op});
   thread.activity = activity;
 }
 
+inline void enter(Thread& thread, Activity activity) { enter(thread, activity, thread.running); }
+
 inline void leave(Thread& thread, Activity activity) {
+  constexpr int64_t kWorthASpan = 100'000;  // of obsrt's own, in a trace
   auto& scopes = thread.timeline.scopes;
   if (scopes.empty() || thread.activity != activity) return;  // the session began inside it
   const Timeline::Scope scope = scopes.back();
@@ -108,13 +117,31 @@ inline void leave(Thread& thread, Activity activity) {
       std::max<int64_t>(ns_since(scope.start) - besides_ops(inner) - (inner[kOpNs] - nested), 0);
   bump(thread.totals[activity == kInGc         ? kGcNs
                      : activity == kInCompiler ? kCompileNs
+                     : activity == kInObsrt    ? kObsrtNs
                                                : kCollectiveNs],
        own);
   // The compiler stands in for an op while it runs, but its time is in no op's.
   bump(thread.totals[kNestedNs], scope.in_op ? own : nested - inner[kNestedNs]);
+  if (activity == kInObsrt && thread.is_current()) thread.add_overhead(own);
   thread.activity = scope.outer;
-  trace::note(thread, activity, scope.start);
+  if (activity != kInObsrt || own > kWorthASpan) trace::note(thread, activity, scope.start);
 }
+
+// Around obsrt's own work, which is on no line of the program's.
+class Own {
+ public:
+  explicit Own(Thread& thread, bool in_op = false)
+      : thread_(thread.activity == kInObsrt ? nullptr : &thread) {
+    if (thread_) enter(thread, kInObsrt, in_op);
+  }
+  ~Own() {
+    if (thread_) leave(*thread_, kInObsrt);
+  }
+  Own(const Own&) = delete;
+
+ private:
+  Thread* const thread_;
+};
 
 class Doing {
  public:

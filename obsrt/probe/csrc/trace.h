@@ -19,7 +19,7 @@ inline bool is_due(Arena& arena) {
   std::lock_guard lock(shared.mutex);
   Arena::Trace& trace = arena.trace();
   if (const int64_t asked = trace.asked; asked != trace.begun) {
-    if ((steps_left = trace.steps)) trace.used = 0;
+    if ((steps_left = trace.steps)) trace.used = trace.dropped = 0;
     trace.begun = asked;
     Thread::for_each([](Thread& each) { each.takes_detour = true; });
   } else {
@@ -28,41 +28,36 @@ inline bool is_due(Arena& arena) {
   if (!(is_on = steps_left > 0)) trace.done = trace.begun.load();
 }
 
-// Of something on this thread that began at the tick `start`, and ends now.
+// Of something on this thread that began at the tick `start`, and ended at `end`.
 [[gnu::cold, gnu::noinline]] inline void write(Thread& thread, std::string_view kind,
                                                std::string_view name, int64_t start,
-                                               const Module* module) {
-  const int64_t ns = ns_since(start), end = steady_ns();
+                                               const Module* module, int64_t end = ticks()) {
+  const int64_t ns = session.clock.to_ns(end - start), before = ns_since(start);
+  const int64_t began = steady_ns() - before;
   if (!thread.is_current()) return;
   std::lock_guard lock(shared.mutex);
-  std::string place = R"("",0)";
-  if (kind != "step" && kind != "phase") {
+  own::String place = R"("",0)";
+  if (kind != "step" && kind != "phase" && !thread.arena->trace().dropped) {
     for (const stacks::Frame& frame : shared.reader.read(frames::this_thread())) {
       auto holds_it = [&](const std::string& each) { return frame.code->file.starts_with(each); };
       if (std::ranges::any_of(shared.own_directories, holds_it)) continue;
-      place = frame.code->file + "," + std::to_string(frame.line());
+      place = own::join(frame.code->file, ",", frame.line());
       break;
     }
   }
-  std::string safe(name);  // a custom op's or function's name is anyone's
-  std::ranges::replace_if(
-      safe, [](char c) { return c < ' ' || c > '~' || c == '"' || c == '\\'; }, '?');
-  const std::string line = "[" + std::to_string(thread.id) + ",\"" + std::string(kind) + "\",\"" +
-                           safe + "\"," + std::to_string(end - ns) + "," + std::to_string(ns) +
-                           "," + (module ? module->chain : "[]") + "," + place + "]\n";
-  Arena::Trace& trace = thread.arena->trace();
-  if (trace.used + line.size() > sizeof trace.text) return;
-  std::memcpy(trace.text + trace.used, line.data(), line.size());
-  trace.used += line.size();
+  thread.arena->add_event(own::join("[", int64_t{thread.id}, ",\"", kind, "\",", own::quoted(name),
+                                    ",", began, ",", ns, ",", module ? module->chain.c_str() : "[]",
+                                    ",", place, "]\n"));
 }
 
 // For a part of the op that is running, or for something between ops.
-[[gnu::always_inline]] inline void note(Thread& thread, Activity kind, int64_t start) {
+[[gnu::always_inline]] inline void note(Thread& thread, Activity kind, int64_t start,
+                                        int64_t end = 0) {
   if (!is_on) [[likely]]
     return;
   const Operator* op = thread.running;
   write(thread, kActivityNames[kind], op ? op->name : kActivityNames[kind], start,
-        op ? thread.detail.last_module : nullptr);
+        op ? thread.detail.last_module : nullptr, end ? end : ticks());
 }
 
 }  // namespace obsrt::trace

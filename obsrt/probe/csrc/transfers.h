@@ -1,11 +1,13 @@
 // Kernels for the few ops that copy between devices or wait for one, wherever they are called.
 // On the CPU they only pass the call on. Otherwise they time it and book it at its line.
+//
+// They are on BackendSelect, the one key that is below Python's and on for every op. Inside a
+// tensor subclass or a dispatch mode, PyTorch turns off all keys above that.
 #pragma once
 
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/_local_scalar_dense_ops.h>
-#include <ATen/ops/_to_copy_ops.h>
 #include <ATen/ops/copy_ops.h>
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
@@ -18,13 +20,21 @@ namespace obsrt::transfers {
 
 inline bool is_accelerator(c10::Device device) { return !device.is_cpu() && !device.is_meta(); }
 
-C10_ALWAYS_INLINE bool worth_a_look(DispatchKeySet keys) {
-  // A subclass passes its real tensors through here again.
-  return !plainly_on_cpu(keys) && (!keys.has(DispatchKey::Python) || !is_traced(keys)) &&
-         this_thread().join_session();
+constexpr DispatchKey kKey = DispatchKey::BackendSelect;
+constexpr DispatchKeySet kBelow(DispatchKeySet::FULL_AFTER, kKey);
+
+C10_ALWAYS_INLINE bool is_watched() {
+  const Thread* thread = thread_state;
+  const auto& keys = thread ? *thread->keys : c10::impl::raw_local_dispatch_key_set;
+  return keys.included_ & bit_of(kOpKey) && is_active() && this_thread().join_session();
 }
 
-inline bool is_plain(const at::Tensor& tensor) {
+C10_ALWAYS_INLINE bool worth_a_look(DispatchKeySet keys) {
+  return !plainly_on_cpu(keys) && is_watched();
+}
+
+// A subclass gets here only with Python's key turned off, and may be a fake tensor.
+inline bool is_real(const at::Tensor& tensor) {
   return tensor.defined() && !tensor.key_set().has(DispatchKey::Python);
 }
 
@@ -32,20 +42,14 @@ inline bool is_plain(const at::Tensor& tensor) {
 class Once {
  public:
   Once(Thread& thread, Activity activity)
-      : thread_(thread), bits_(kBoth & ~thread.keys->excluded_), outer_(thread.activity) {
-    thread.keys->excluded_ |= bits_;
+      : parts_(thread), thread_(thread), outer_(thread.activity) {
     thread.activity = activity;
   }
-  ~Once() {
-    thread_.keys->excluded_ &= ~bits_;
-    thread_.activity = outer_;
-  }
-  Once(const Once&) = delete;
+  ~Once() { thread_.activity = outer_; }
 
  private:
-  static constexpr uint64_t kBoth = bit_of(kOpKey) | bit_of(kTransferKey);
+  const Unwatched parts_;
   Thread& thread_;
-  const uint64_t bits_;
   const Activity outer_;
 };
 
@@ -84,26 +88,44 @@ inline void copied(Thread& thread, const at::Tensor& from, const at::Tensor& to,
   }
 }
 
-// A blocking copy first waits for the work queued before it. Waiting here, on an event, parts
-// that wait from the transfer and adds none; an event is silent under set_sync_debug_mode.
-inline int64_t wait_for_queued_work(c10::Device device) {
-  try {
-    const auto& backend = *c10::impl::getDeviceGuardImpl(device.type());
-    const c10::Stream stream = backend.getStream(device);
-    if (backend.queryStream(stream)) return 0;
-    const int64_t start = ticks();
-    // Recording from another device would create a CUDA context there on the way back.
-    const c10::DeviceGuard on(device);
-    c10::Event queued(device.type());
-    queued.record(stream);
-    queued.synchronize();
-    const int64_t ns = ns_since(start);
-    trace::note(this_thread(), kInSyncs, start);
-    return ns;
-  } catch (const c10::Error&) {
-    return 0;  // no events on this backend, or a device fault that the copy is about to report
+// A blocking copy waits for the work queued before it. Events on either side tell that wait from
+// the transfer. Waiting for the queue first would leave the device idle while the host converts a
+// tensor.
+class Queue {
+ public:
+  explicit Queue(c10::Device device) {
+    try {
+      const auto& backend = *c10::impl::getDeviceGuardImpl(device.type());
+      stream_ = backend.getStream(device);
+      if (backend.queryStream(*stream_)) return;
+      // Touching an event from another device would create a CUDA context there on the way back.
+      on_.reset_device(device);
+      drained_.emplace(device.type(), c10::EventFlag::BACKEND_DEFAULT).record(*stream_);
+    } catch (const c10::Error&) {
+      drained_.reset();  // the backend has no events, or a fault that the copy is about to report
+    }
   }
-}
+
+  bool is_busy() const { return drained_.has_value(); }
+
+  // After the copy, which took so long in all. An event is silent under set_sync_debug_mode.
+  int64_t wait_within(int64_t ns) const {
+    try {
+      if (!drained_) return 0;
+      c10::Event copied(stream_->device_type(), c10::EventFlag::BACKEND_DEFAULT);
+      copied.record(*stream_);
+      copied.synchronize();
+      return std::clamp<int64_t>(ns - drained_->elapsedTime(copied) * 1e6, 0, ns);
+    } catch (const c10::Error&) {
+      return 0;
+    }
+  }
+
+ private:
+  std::optional<c10::Stream> stream_;
+  c10::OptionalDeviceGuard on_;
+  std::optional<c10::Event> drained_;
+};
 
 // Whether a download blocks even if it is told not to. Where the two layouts differ and the
 // destination is not contiguous, CUDA goes through a pageable buffer of its own.
@@ -113,59 +135,35 @@ inline int64_t wait_for_queued_work(c10::Device device) {
                                   from.layout() == c10::kStrided && to.strides() == from.strides());
 }
 
-// `run` makes the copy and returns its destination. `why` it blocks is for the findings, and lasts.
-template <class Run>
-void time_copy(const at::Tensor& from, c10::Device to, bool non_blocking, Run run,
-               const char* why = "") {
-  Thread& thread = this_thread();
-  // CUDA copies a strided or converted tensor with further copy_ calls.
-  const Once once(thread, kInSyncs);
-  std::optional<int64_t> wait;
-  if (!non_blocking && (to.is_cpu() || from.is_cpu())) {
-    wait = wait_for_queued_work(to.is_cpu() ? from.device() : to);
-  }
-  thread.activity = kInCopies;
-  const int64_t start = ticks();
-  const at::Tensor& result = run();
-  const int64_t ns = ns_since(start);
-  trace::note(thread, kInCopies, start);
-  if (is_plain(result) && result.device() != from.device())
-    copied(thread, from, result, ns, wait, why);
-}
-
 inline at::Tensor& copy(DispatchKeySet keys, at::Tensor& to, const at::Tensor& from,
                         bool non_blocking) {
   auto run = [&]() -> at::Tensor& {
-    return at::_ops::copy_::redispatch(keys & kBelowTransferKey, to, from, non_blocking);
+    return at::_ops::copy_::redispatch(keys & kBelow, to, from, non_blocking);
   };
   // Sparse and nested tensors copy their dense parts, which come through here one by one.
-  const bool crosses = worth_a_look(keys) && is_plain(to) && is_plain(from) &&
+  const bool crosses = worth_a_look(keys) && is_real(to) && is_real(from) &&
                        to.device() != from.device() && !to.is_meta() && !from.is_meta() &&
                        to.layout() == c10::kStrided && !to.is_nested() && to.numel() > 0;
   if (!crosses) return run();
-  if (non_blocking && to.is_cpu() && lands_in_pageable(from, to)) [[unlikely]] {
-    time_copy(from, to.device(), false, run, "pageable");
-  } else {
-    time_copy(from, to.device(), non_blocking, run);
+  const bool is_pageable = non_blocking && to.is_cpu() && lands_in_pageable(from, to);
+  Thread& thread = this_thread();
+  // CUDA copies a strided or converted tensor with further copy_ calls.
+  const Once once(thread, kInCopies);
+  std::optional<Queue> queue;
+  if ((!non_blocking || is_pageable) && (to.is_cpu() || from.is_cpu())) {
+    if (queue.emplace(to.is_cpu() ? from.device() : to.device()).is_busy())
+      thread.activity = kInSyncs;
   }
+  const int64_t start = ticks();
+  run();
+  const int64_t end = ticks(), ns = session.clock.to_ns(end - start);
+  const int64_t wait = queue ? queue->wait_within(ns) : 0;
+  const int64_t drained = wait ? start + session.clock.to_ticks(wait) : start;
+  if (wait) trace::note(thread, kInSyncs, start, drained);
+  trace::note(thread, kInCopies, drained, end);
+  copied(thread, from, to, ns - wait, queue ? std::optional(wait) : std::nullopt,
+         is_pageable ? "pageable" : "");
   return to;
-}
-
-// A dispatch mode runs this op with both keys off, which would hide the copy_ inside it.
-// torch.compile sets such a mode for a graph's first call.
-inline at::Tensor convert(DispatchKeySet keys, const at::Tensor& from,
-                          std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout,
-                          std::optional<at::Device> to, std::optional<bool> pin, bool non_blocking,
-                          std::optional<at::MemoryFormat> format) {
-  at::Tensor result;
-  auto run = [&]() -> at::Tensor& {
-    return result = at::_ops::_to_copy::redispatch(keys & kBelowTransferKey, from, dtype, layout,
-                                                   to, pin, non_blocking, format);
-  };
-  const bool hidden = keys.has(DispatchKey::Python) && worth_a_look(keys) && is_plain(from) && to &&
-                      *to != from.device() && !to->is_meta() && from.layout() == c10::kStrided;
-  hidden ? time_copy(from, *to, non_blocking, run) : void(run());
-  return result;
 }
 
 // `name` is that of the op that waits, and lasts.
@@ -181,15 +179,13 @@ C10_ALWAYS_INLINE void time_sync(const char* name, c10::Device device, Run run) 
 }
 
 inline bool waits(DispatchKeySet keys, const at::Tensor& tensor) {
-  return worth_a_look(keys) && is_plain(tensor) && is_accelerator(tensor.device());
+  return worth_a_look(keys) && is_real(tensor) && is_accelerator(tensor.device());
 }
 
 // Typed, because optimizers call it on a CPU tensor for each parameter and step.
 inline at::Scalar read_scalar(DispatchKeySet keys, const at::Tensor& tensor) {
   at::Scalar value;
-  auto run = [&] {
-    value = at::_ops::_local_scalar_dense::redispatch(keys & kBelowTransferKey, tensor);
-  };
+  auto run = [&] { value = at::_ops::_local_scalar_dense::redispatch(keys & kBelow, tensor); };
   waits(keys, tensor) ? time_sync("aten::item", tensor.device(), run) : run();
   return value;
 }
@@ -197,7 +193,7 @@ inline at::Scalar read_scalar(DispatchKeySet keys, const at::Tensor& tensor) {
 inline void syncing_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack) {
   const auto& schema = handle.schema();
   const auto arguments = torch::jit::last(*stack, schema.arguments().size());
-  auto run = [&] { handle.redispatchBoxed(keys & kBelowTransferKey, stack); };
+  auto run = [&] { handle.redispatchBoxed(keys & kBelow, stack); };
   if (!arguments[0].isTensor() || !waits(keys, arguments[0].toTensor())) return run();
   // Only a count of what is set is fetched even for an empty input.
   const std::string& name = schema.name();
@@ -206,45 +202,34 @@ inline void syncing_op(const c10::OperatorHandle& handle, DispatchKeySet keys, S
   time_sync(name.c_str(), arguments[0].toTensor().device(), run);
 }
 
-// Its reads come through here themselves, unless a dispatch mode hides them.
-inline void reading_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack) {
-  if (keys.has(DispatchKey::Python)) {
-    // Told the size of its result, repeat_interleave has nothing to wait for.
-    const auto& schema = handle.schema();
-    const auto size = schema.argumentIndexWithName("output_size");
-    if (!size || torch::jit::peek(*stack, *size, schema.arguments().size()).isNone())
-      return syncing_op(handle, keys, stack);
-  }
-  handle.redispatchBoxed(keys & kBelowTransferKey, stack);
+// A functional collective's wait, which a subclass makes when its result is first used.
+inline void waiting_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack) {
+  std::optional<timeline::Doing> waiting;
+  if (is_watched()) waiting.emplace(this_thread(), kInCollectives);
+  handle.redispatchBoxed(keys & kBelow, stack);
 }
 
 }  // namespace obsrt::transfers
 
 namespace obsrt {
 
-inline void register_transfer_kernels(Registrations& registrations, const NameSet& syncing_ops,
-                                      const NameSet& reading_ops) {
+inline void register_transfer_kernels(Registrations& registrations, const NameSet& syncing_ops) {
   using c10::KernelFunction;
   auto& dispatcher = c10::Dispatcher::singleton();
-  auto add = [&](const c10::OperatorName& name, KernelFunction kernel) {
-    registrations.push_back(dispatcher.registerImpl(name, kTransferKey, std::move(kernel),
+  auto add = [&](const std::string& qualified, KernelFunction kernel) {
+    const size_t dot = std::min(qualified.find('.'), qualified.size());
+    const c10::OperatorName name(qualified.substr(0, dot),
+                                 qualified.substr(std::min(dot + 1, qualified.size())));
+    registrations.push_back(dispatcher.registerImpl(name, transfers::kKey, std::move(kernel),
                                                     std::nullopt, nullptr, "obsrt"));
   };
-  add({"aten::copy_", ""}, KernelFunction::makeFromUnboxedFunction(TORCH_FN(transfers::copy)));
-  add({"aten::_to_copy", ""},
-      KernelFunction::makeFromUnboxedFunction(TORCH_FN(transfers::convert)));
-  auto parse = [](const std::string& qualified) -> c10::OperatorName {
-    const size_t dot = std::min(qualified.find('.'), qualified.size());
-    return {qualified.substr(0, dot), qualified.substr(std::min(dot + 1, qualified.size()))};
-  };
-  for (const std::string& qualified : reading_ops) {
-    add(parse(qualified), KernelFunction::makeFromBoxedFunction<&transfers::reading_op>());
-  }
+  add("aten::copy_", KernelFunction::makeFromUnboxedFunction(TORCH_FN(transfers::copy)));
+  add("_c10d_functional::wait_tensor",
+      KernelFunction::makeFromBoxedFunction<&transfers::waiting_op>());
   for (const std::string& qualified : syncing_ops) {
-    add(parse(qualified),
-        qualified == "aten::_local_scalar_dense"
-            ? KernelFunction::makeFromUnboxedFunction(TORCH_FN(transfers::read_scalar))
-            : KernelFunction::makeFromBoxedFunction<&transfers::syncing_op>());
+    add(qualified, qualified == "aten::_local_scalar_dense"
+                       ? KernelFunction::makeFromUnboxedFunction(TORCH_FN(transfers::read_scalar))
+                       : KernelFunction::makeFromBoxedFunction<&transfers::syncing_op>());
   }
 }
 

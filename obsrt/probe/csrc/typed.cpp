@@ -58,9 +58,9 @@ class TypedKernel<Result(Args...)> final : public c10::OperatorKernel {
     Durations* cell = thread->on_cpu(slot_.load(std::memory_order_relaxed));
     if (!cell) [[unlikely]]
       return off_cpu(keys, std::forward<Args>(args)...);
-    Outermost outermost(*thread, op_, true);
+    Outermost outermost(*thread, op_);
     QuickSpan span(*thread, op_, kCpuSlot, *cell);
-    return run(span, keys & kBelowTransferKey, std::forward<Args>(args)...);
+    return run(span, keys & kBelowOpKey, std::forward<Args>(args)...);
   }
 
  private:

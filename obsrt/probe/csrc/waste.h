@@ -21,7 +21,7 @@ inline void count(Thread& thread, Sign sign, int64_t site, int64_t bytes) {
   const auto known = thread.rows.signs.find(site * kSigns + sign);
   Tally* row = known == thread.rows.signs.end() ? nullptr : known->second;
   if (!row) [[unlikely]] {
-    static const Callback& ask = *new Callback("_obsrt::sign_row");
+    static const Callback& ask = *new Callback("_obsrt::sign_row", Callback::kInAnyOp);
     const auto answer =
         ask({reinterpret_cast<int64_t>(&*thread.arena), site, int64_t{sign}})[0].toIntVector();
     if (!(row = reinterpret_cast<Tally*>(answer[0]))) return;

@@ -9,7 +9,7 @@
 
 #include <bit>
 
-#include "thread.h"
+#include "timeline.h"
 
 namespace obsrt {
 
@@ -17,18 +17,17 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 using torch::jit::Stack;
 
-// Both keys lie above autograd and autocast; obsrt/probe/keys.py says what each is for.
+// obsrt/probe/keys.py says what each key is for. Only the Python probe has kernels on the second.
 constexpr DispatchKey kOpKey = DispatchKey::TESTING_ONLY_GenericMode;
 constexpr DispatchKey kTransferKey = DispatchKey::TESTING_ONLY_GenericWrapper;
 constexpr DispatchKeySet kBelowOpKey(DispatchKeySet::FULL_AFTER, kOpKey);
-constexpr DispatchKeySet kBelowTransferKey(DispatchKeySet::FULL_AFTER, kTransferKey);
 
 constexpr uint64_t bit_of(DispatchKey key) { return std::bit_cast<uint64_t>(DispatchKeySet(key)); }
 
 void report_slow_host_op(const Operator& op, int64_t ns);
 
-// Call it while the op's exception is being handled.
-[[gnu::cold]] void note_failure(Thread& thread, const Operator& op) noexcept;
+// Call it while the op's exception is being handled. `device` is a slot. Returns the ticks it took.
+[[gnu::cold]] int64_t note_failure(Thread& thread, const Operator& op, int device) noexcept;
 
 using Registrations = std::vector<c10::RegistrationHandleRAII>;
 
@@ -100,23 +99,46 @@ c10::Device with_index(c10::Device device) noexcept;
 // Hides the ops that an op calls, for as long as it runs.
 class Outermost {
  public:
-  // Inside an op that cannot involve a device, the kernels for copies are skipped as well.
-  C10_ALWAYS_INLINE Outermost(Thread& thread, Operator& op, bool on_cpu_alone = false)
-      : thread_(thread), bits_((on_cpu_alone ? kBoth : kOp) & ~thread.keys->excluded_) {
-    thread.keys->excluded_ |= bits_;
+  C10_ALWAYS_INLINE Outermost(Thread& thread, Operator& op)
+      : thread_(thread), bit_(bit_of(kOpKey) & ~thread.keys->excluded_) {
+    thread.keys->excluded_ |= bit_;
     thread.running = &op;
   }
   C10_ALWAYS_INLINE ~Outermost() {
-    thread_.keys->excluded_ &= ~bits_;
+    thread_.keys->excluded_ &= ~bit_;
     thread_.running = nullptr;
   }
   Outermost(const Outermost&) = delete;
 
  private:
-  static constexpr uint64_t kOp = bit_of(kOpKey), kBoth = kOp | bit_of(kTransferKey);
   Thread& thread_;
-  const uint64_t bits_;
+  const uint64_t bit_;
 };
+
+// Hides copies and syncs too. Excluding the key would not, since PyTorch itself does that inside a
+// subclass or a mode.
+class Unwatched {
+ public:
+  explicit Unwatched(Thread& thread)
+      : thread_(thread), bit_(bit_of(kOpKey) & thread.keys->included_) {
+    thread.keys->included_ &= ~bit_;
+  }
+  ~Unwatched() { thread_.keys->included_ |= bit_; }
+  Unwatched(const Unwatched&) = delete;
+
+ private:
+  Thread& thread_;
+  const uint64_t bit_;
+};
+
+// A dense tensor with bytes of its own.
+inline bool is_plain(const at::Tensor& tensor) {
+  constexpr DispatchKeySet kWrapped({DispatchKey::Python, DispatchKey::FuncTorchBatched,
+                                     DispatchKey::FuncTorchGradWrapper, DispatchKey::Batched,
+                                     DispatchKey::Functionalize, DispatchKey::ZeroTensor});
+  return tensor.defined() && !tensor.key_set().has_any(kWrapped) && !tensor.is_meta() &&
+         tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.has_storage();
+}
 
 C10_ALWAYS_INLINE void book(Thread& thread, Operator& op, int device, Durations& cell, int64_t ns,
                             bool failed) {
@@ -145,7 +167,7 @@ class QuickSpan {
   }
   QuickSpan(const QuickSpan&) = delete;
 
-  void fail() { failed_ = true, note_failure(thread_, op_); }
+  void fail() { failed_ = true, start_ += note_failure(thread_, op_, device_); }
 
  private:
   Thread& thread_;
@@ -169,7 +191,9 @@ class Span {
   }
   Span(const Span&) = delete;
 
-  void fail() { failed_ = true, note_failure(thread_, op_); }
+  void fail() {
+    failed_ = true, start_ += note_failure(thread_, op_, device_slot(with_index(device_)));
+  }
 
   // Forgets the time so far, which went to placement and not to the op.
   void restart(c10::Device device) {
@@ -186,24 +210,27 @@ class Span {
 };
 
 // Calls one of the functions that obsrt/probe/native.py defines as `_obsrt::` ops. The thread has
-// joined a session. Going through the dispatcher needs no Python headers, and carries exceptions
-// such as KeyboardInterrupt back.
+// joined a session. Going through the dispatcher converts tensors and devices with no Python
+// headers.
 class Callback {
  public:
-  // The copies that a policy makes are the program's work, and not overhead.
-  explicit Callback(const char* name, bool is_overhead = true)
-      : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")), is_overhead_(is_overhead) {}
+  // Only the placer's can raise, and their copies are the program's work.
+  enum Kind { kBetweenOps, kInAnyOp, kPlacers };
+
+  explicit Callback(const char* name, Kind kind = kBetweenOps)
+      : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")), kind_(kind) {}
 
   Stack operator()(Stack arguments) const {
-    const int64_t start = ticks();
+    std::optional<timeline::Own> ours;
+    if (Thread& thread = this_thread(); kind_ != kPlacers)
+      ours.emplace(thread, kind_ == kInAnyOp && thread.running);
     op_.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &arguments);
-    if (is_overhead_) this_thread().add_overhead(ns_since(start));
     return arguments;
   }
 
  private:
   c10::OperatorHandle op_;
-  bool is_overhead_;
+  Kind kind_;
 };
 
 }  // namespace obsrt

@@ -1,11 +1,6 @@
 #include "witness.h"
 
-#include <pthread.h>
-#include <signal.h>
-
-#include <condition_variable>
-#include <thread>
-
+#include "background.h"
 #include "export.h"
 #include "stacks.h"
 #include "thread.h"
@@ -29,35 +24,32 @@ struct Board {
   } pages[2];
 };
 
-std::string quoted(const Operator* op) {
+own::String quoted(const Operator* op) {
   std::lock_guard lock(shared_mutex);  // under which it was made
-  std::string name = op ? op->name : "";
-  std::ranges::replace_if(
-      name, [](char c) { return c < ' ' || c > '~' || c == '"' || c == '\\'; }, '?');
-  return '"' + name + '"';
+  return own::quoted(op ? op->name.c_str() : "");
 }
 
-std::string work_of(const Thread* thread) {
+own::String work_of(const Thread* thread) {
   if (!thread) return R"("other","python",false,"",[])";
-  std::string ops;
+  own::String ops;
   for (unsigned i = 0, next = thread->next_recent; i < Thread::kRecent; ++i) {
     if (const Operator* op = thread->recent[(next + i) % Thread::kRecent])
       ops += (ops.empty() ? "" : ",") + quoted(op);
   }
-  return std::string("\"") + kPhaseNames[thread->phase] + "\",\"" +
-         kActivityNames[thread->activity] + (thread->is_marked ? "\",true," : "\",false,") +
-         quoted(thread->running) + ",[" + ops + "]";
+  return own::join("\"", kPhaseNames[thread->phase], "\",\"", kActivityNames[thread->activity],
+                   thread->is_marked ? "\",true," : "\",false,", quoted(thread->running), ",[", ops,
+                   "]");
 }
 
-std::string frames_of(stacks::Reader& reader, Address state) {
-  std::string json;
+own::String frames_of(stacks::Reader& reader, Address state) {
+  own::String json;
   for (int i = 0; i < kTries && json.empty(); ++i) {
     const auto& stack = reader.read(state);
     for (size_t depth = 0; depth < stack.size(); ++depth) {
       const stacks::Frame& frame = stack[depth];
       if (depth < kInnerFrames || stack.size() - depth <= kOuterFrames) {
-        json += (depth ? ",[" : "[") + frame.code->file + "," + std::to_string(frame.line()) + "," +
-                frame.code->function + "]";
+        json += own::join(depth ? ",[" : "[", frame.code->file, ",", frame.line(), ",",
+                          frame.code->function, "]");
       } else if (depth == kInnerFrames) {
         json += R"(,["",0,""])";
       }
@@ -68,8 +60,8 @@ std::string frames_of(stacks::Reader& reader, Address state) {
 
 // The newest comes first, and the main thread last. A thread may end meanwhile, which cuts it
 // short.
-std::vector<Address> python_threads() {
-  std::vector<Address> states;
+own::Vector<Address> python_threads() {
+  own::Vector<Address> states;
   const char* interpreter = PyInterpreterState_Main();
   if (!interpreter) return states;  // Python has ended, and Ctrl-C kept obsrt from stopping first
   Address state = reinterpret_cast<Address>(PyInterpreterState_ThreadHead(interpreter));
@@ -80,8 +72,8 @@ std::vector<Address> python_threads() {
 }
 
 void write(Board& board, int64_t asked, stacks::Reader& reader, Address main) {
-  std::unordered_map<Address, const Thread*> known;
-  std::vector<const Thread*> workers;
+  own::Map<Address, const Thread*> known;
+  own::Vector<const Thread*> workers;
   bool is_in_backward = false;
   Thread::for_each([&](const Thread& each) {
     if (!each.is_current()) return;
@@ -91,17 +83,17 @@ void write(Board& board, int64_t asked, stacks::Reader& reader, Address main) {
   });
   Board::Page& page = board.pages[(board.written + 1) % 2];
   size_t used = 0, threads = 0;
-  auto add = [&](const std::string& role, const Thread* thread, const std::string& stack) {
-    const std::string line = "[\"" + role + "\"," + work_of(thread) + "," + stack + "]\n";
+  auto add = [&](const char* role, const Thread* thread, const own::String& stack) {
+    const own::String line = own::join("[\"", role, "\",", work_of(thread), ",", stack, "]\n");
     if (++threads > kMaxThreads || used + line.size() > sizeof page.text) return;
     std::memcpy(page.text + used, line.data(), line.size());
     used += line.size();
   };
   add("main", known[main], frames_of(reader, main));
-  const std::vector<Address> states = python_threads();
+  const own::Vector<Address> states = python_threads();
   for (size_t i = states.size(); i-- && threads < kMaxThreads;) {
     if (states[i] == main) continue;
-    const std::string stack = frames_of(reader, states[i]);
+    const own::String stack = frames_of(reader, states[i]);
     if (stack != "[]") add("other", known[states[i]], stack);
   }
   for (const Thread* each : workers) {
@@ -113,14 +105,13 @@ void write(Board& board, int64_t asked, stacks::Reader& reader, Address main) {
   ++board.written;
 }
 
+void run();
+
 struct Control {
   std::mutex mutex;  // for starting and stopping
   Board* board = nullptr;
   Address main = 0;  // that thread's state
-  std::thread thread;
-  std::mutex sleep;
-  std::condition_variable woken;
-  bool must_end = false;
+  Background thread{"obsrt-witness", run};
   // These outlast a fork, so that a program which forks often pays no more.
   stacks::Reader reader;
   int64_t due = 0, answered = 0;
@@ -136,10 +127,7 @@ int64_t busy_ns() {
 }
 
 void run() {
-  pthread_setname_np(pthread_self(), "obsrt-witness");
-  std::unique_lock lock(control.sleep);
-  while (!control.woken.wait_for(lock, std::chrono::nanoseconds(kTick),
-                                 [] { return control.must_end; })) {
+  while (control.thread.sleep(kTick)) {
     const int64_t asked = control.board->asked;
     if (asked == control.answered && steady_ns() < control.due) continue;
     const int64_t before = busy_ns();
@@ -150,32 +138,12 @@ void run() {
 
 void start_thread() {
   is_paused = false;
-  if (!control.board || control.thread.joinable()) return;
-  sigset_t all, before;  // the program's signals are not for this thread
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  try {
-    control.thread = std::thread(run);
-  } catch (const std::system_error&) {
-    // The process may have no more threads, and then shows no stacks.
-  }
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-}
-
-void end_thread() {
-  if (!control.thread.joinable()) return;
-  {
-    std::lock_guard lock(control.sleep);
-    control.must_end = true;
-  }
-  control.woken.notify_all();
-  control.thread.join();
-  control.must_end = false;
+  if (control.board) control.thread.start();  // or else the process shows no stacks
 }
 
 void hold() {
   control.mutex.lock();
-  end_thread();
+  control.thread.stop();
   is_paused = true;
 }
 
@@ -198,11 +166,11 @@ void resume() {
 // Starts writing on this board, or with null stops. The caller holds the GIL.
 OBSRT_EXPORT void obsrt_witness(Board* board) {
   // Registered after the probe's own handlers, and so run before those take their locks.
-  static const int registered = pthread_atfork(hold, let_go, let_child_go);
+  [[maybe_unused]] static const int registered = pthread_atfork(hold, let_go, let_child_go);
   std::lock_guard lock(control.mutex);
-  end_thread();
+  control.thread.stop();
   if (control.board) control.board->written = 0;
-  control.board = frames::are_readable() ? board : nullptr;
+  control.board = frames::are_copyable ? board : nullptr;
   if (!control.board) return;
   control.main = python_threads().back();
   control.due = control.answered = 0;

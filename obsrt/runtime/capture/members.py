@@ -1,7 +1,6 @@
 """Any Python object as a table of what it holds: attributes by name, and items by position."""
 
 import argparse
-import contextlib
 import functools
 import random
 import sys
@@ -15,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from obsrt.base.faults import ignoring
 from obsrt.runtime.eager.handle import PackedHandle
 from obsrt.runtime.eager.moments import grad_fn_of
 
@@ -151,7 +151,7 @@ def _make_reader(kind: type) -> Callable[[Any], Members]:
         if issubclass(kind, CONTAINERS):
             found.update(enumerate([*value, *value.values()] if issubclass(kind, dict) else value))
         for name, slot in slots.items():
-            with contextlib.suppress(AttributeError):
+            with ignoring(AttributeError):
                 found[name] = slot.__get__(value)
         return {**found, **vars(value)} if kind.__dictoffset__ else found
 
@@ -165,7 +165,7 @@ def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
 def _of_function(function: types.FunctionType) -> Members:
     found = {**vars(function), **{name: getattr(function, name) for name in _OF_FUNCTIONS}}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # not assigned yet
+        with ignoring(ValueError):  # not assigned yet
             found[name] = cell.cell_contents
     return found
 

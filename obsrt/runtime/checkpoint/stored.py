@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from obsrt.base.errors import CheckpointError
+from obsrt.base.faults import pass_on
 from obsrt.base.text import printable
 from obsrt.io import files
 
@@ -84,8 +85,10 @@ def blaming(path: str) -> Iterator[None]:
     except CheckpointError:
         raise
     except OSError as error:
+        pass_on(error)
         raise CheckpointError(f"cannot read {path}: {files.reason(error)}.") from None
     except Exception as error:
+        pass_on(error)
         detail = str(error) if type(error) is ValueError else f"it is corrupt ({error!r:.200})"
         raise CheckpointError(printable(f"cannot read {path}: {detail}.")) from error
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from obsrt.base.errors import DeviceError
+from obsrt.base.faults import ignoring
 from obsrt.base.text import size
 from obsrt.devices.device_name import LOCAL, DeviceName
 
@@ -64,7 +65,7 @@ class Device:
         try:
             yield
         finally:
-            with contextlib.suppress(torch.OutOfMemoryError):
+            with ignoring(torch.OutOfMemoryError):
                 self._top_up()
 
     def _top_up(self) -> None:

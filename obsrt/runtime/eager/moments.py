@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from obsrt.base.faults import pass_on
+
 _KEY = "obsrt.moment"
 _OF_LEAVES = 2**64 - 1  # the number of each node that accumulates a gradient
 
@@ -26,7 +28,8 @@ def now() -> Moment:
 def grad_fn_of(tensor: torch.Tensor) -> Any:
     try:
         return tensor.grad_fn
-    except RuntimeError:  # a view that was made with gradients off, and has been written since
+    except RuntimeError as error:  # a view that was made with gradients off, and written since
+        pass_on(error)
         return None
 
 

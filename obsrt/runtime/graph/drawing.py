@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from torch import fx
 
 from obsrt.base.errors import GraphError
+from obsrt.base.faults import pass_on
 from obsrt.base.text import printable, size
 from obsrt.io import files, filesystems
 from obsrt.runtime.eager.devices import Device
@@ -25,6 +26,7 @@ def draw(graph: fx.Graph, placed: Mapping[fx.Node, Device], path: filesystems.Pa
             content = source.encode() if form in _SOURCE_FORMATS else _render(source, form)
             filesystems.write(path, content)
         except OSError as error:
+            pass_on(error)
             raise GraphError(f"cannot draw {os.fspath(path)}: {files.reason(error)}.") from None
     return source
 

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
 from obsrt.base.errors import GraphError
+from obsrt.base.faults import pass_on
 from obsrt.base.text import nearest
 from obsrt.devices.device_name import DeviceName
 from obsrt.io import files, filesystems
@@ -109,8 +110,10 @@ def _load(path: filesystems.Path) -> ExportedProgram:
         with quietly("torch.export"), io.BufferedReader(filesystems.open_file(path)) as file:
             return torch.export.load(file)
     except OSError as error:
+        pass_on(error)
         raise GraphError(f"cannot read {os.fspath(path)}: {files.reason(error)}.") from None
     except Exception as error:
+        pass_on(error)
         raise GraphError(
             f"{os.fspath(path)} is cut short, or not from this PyTorch's torch.export.save."
         ) from error

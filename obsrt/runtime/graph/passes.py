@@ -1,6 +1,5 @@
 """The built-in passes. Each changes a `GraphModule` in place and leaves its results as they are."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
+from obsrt.base.faults import ignoring
 from obsrt.runtime.graph import nodes
 from obsrt.runtime.graph.aliases import Aliases
 from obsrt.runtime.graph.nodes import aten
@@ -56,7 +56,7 @@ def constant_folding(module: fx.GraphModule) -> None:
             and nodes.marks(node).group is None
             and nodes.bytes_of(node) <= max(MAX_FOLDED_BYTES, sum(map(nodes.bytes_of, sources)))
         ):
-            with contextlib.suppress(RuntimeError):  # it may yet run, with its inputs placed
+            with ignoring(RuntimeError):  # it may yet run, with its inputs placed
                 _fold(module, node)
 
 

@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from obsrt.base.errors import GraphError
+from obsrt.base.faults import pass_on
 from obsrt.devices.device_name import DeviceName
 from obsrt.placement.mismatch import CPU
 from obsrt.runtime.eager.devices import Devices
@@ -97,6 +98,7 @@ def propagate(module: fx.GraphModule, mode: FakeTensorMode, devices: Devices) ->
             with torch.no_grad(), quietly(), mode:
                 node.meta["val"] = _run_fake(module, node, devices)
         except Exception as error:
+            pass_on(error)
             raise GraphError(f"the node {nodes.name_of(node)} cannot run: {error}") from error
         check_fits(node, nodes.tensor_of(node))
 

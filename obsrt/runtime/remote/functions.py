@@ -1,6 +1,5 @@
 """A registered function on its way to a worker, and there, where its state is only a copy."""
 
-import contextlib
 import types
 import weakref
 from typing import Any
@@ -9,6 +8,7 @@ import cloudpickle
 import torch
 
 from obsrt.base.errors import DeviceError
+from obsrt.base.faults import ignoring, pass_on
 from obsrt.runtime.capture.traces import Inputs, Trace
 from obsrt.runtime.graph.functions import Function
 
@@ -24,11 +24,12 @@ def pickled(function: Function) -> bytes:
             plain.__code__, plain.__globals__, None, plain.__defaults__, plain.__closure__
         )
         copy.__kwdefaults__ = plain.__kwdefaults__
-        with contextlib.suppress(Exception):
+        with ignoring(Exception):
             return bytes(cloudpickle.dumps(copy))
     try:
         return bytes(cloudpickle.dumps(plain))
     except Exception as error:
+        pass_on(error)
         raise DeviceError(f"{function.name} cannot be sent to a worker: {error}") from None
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from obsrt.base.errors import DeviceError, ObsrtError, WorkerError
+from obsrt.base.faults import ignoring
 from obsrt.runtime.remote.secret import Secret
 from obsrt.runtime.remote.transport import (
     HANDSHAKE_SECONDS,
@@ -77,10 +78,8 @@ class Gathering:
 
     def _tell_all(self, message: object) -> None:
         for _, connection in list(self._joined.values()):
-            try:
+            with ignoring(OSError):  # it has died, which its first call will say
                 connection.send(message)
-            except OSError:
-                continue  # it has died, which its first call will say
 
 
 def find_context(address: str, secret: Secret, seconds: float) -> Connection:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from obsrt.base.errors import WorkerError
+from obsrt.base.faults import pass_on
 from obsrt.runtime.remote import worker
 from obsrt.runtime.remote.secret import Secret
 from obsrt.runtime.remote.transport import Address, Connection, Peer
@@ -38,6 +39,7 @@ class Link:
                 _check(links)
                 reply: worker.Reply = line.ask((function, *args))
         except OSError as error:
+            pass_on(error)
             self.ping(needs)
             raise WorkerError(f"a call to {self.task} failed: {error}") from None
         if reply.error is None:
@@ -73,10 +75,10 @@ class Link:
         try:
             with self._peer.connection(seconds) as line:
                 return int(line.ask((worker.free, numbers), seconds).value)
-        except TimeoutError:
-            self._lose(f"it has not answered for {self._timeout:g} s")
         except OSError as error:
-            self._lose(str(error))
+            pass_on(error)
+            is_silent = isinstance(error, TimeoutError)
+            self._lose(f"it has not answered for {self._timeout:g} s" if is_silent else str(error))
         return 0
 
     def _beat(self) -> None:

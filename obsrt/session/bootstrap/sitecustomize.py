@@ -38,7 +38,7 @@ class _AwaitTorch:
         sys.meta_path.remove(self)  # type: ignore[arg-type]
         try:
             hook = _import("obsrt.base.installed").AfterImport
-        except Exception:  # a Python that obsrt does not run on
+        except (ImportError, SyntaxError, TypeError):  # a Python that obsrt does not run on
             return None
         return hook(name, self._follow).find_spec(name, path, target)
 

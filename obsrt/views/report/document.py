@@ -10,6 +10,7 @@ from obsrt.diagnosis.findings import findings
 from obsrt.diagnosis.run import total
 from obsrt.io import files
 from obsrt.record.figures import Tally
+from obsrt.record.keys import ACTIVITIES, PHASES, DroppedKey
 from obsrt.record.snapshot import Snapshot
 from obsrt.views.report import shape
 from obsrt.views.report.gated import peak_memory, per_line
@@ -67,6 +68,7 @@ def build(snapshot: Snapshot) -> Report:
         ],
         "anatomy": anatomy(snapshot),
         "folded": snapshot.folded,
+        "dropped": {what: snapshot.dropped.get(DroppedKey(what), 0) for what in shape.DROPPED},
         "per_line": per_line(snapshot, per_step),
         "peak_memory_bytes": peak_memory(snapshot),
         "memory": memory(snapshot),
@@ -125,6 +127,7 @@ def load(path: str) -> Report:
             )
         added_since: Report = {"ranks": [], "folded": 0, "history": [], "anatomy": None}
         added_since |= {"per_line": None, "peak_memory_bytes": None, "memory": []}
+        added_since["dropped"] = dict.fromkeys(shape.DROPPED, 0)
         report = {**added_since, **report}
         shape.check(report, {"findings": [{}]})
         newer: Report = {"cause": "", "inner": None, "can_change": True, "ranks": []}
@@ -132,8 +135,19 @@ def load(path: str) -> Report:
         shape.check(report, shape.REPORT)
         if report["anatomy"] and not report["anatomy"]["seconds"]:
             raise ValueError("anatomy.seconds cannot be 0")
+        _add_activities(report["anatomy"])
     except OSError as error:
         raise ObsrtError(f"cannot read {path}: {files.reason(error)}.") from None
     except (ValueError, OverflowError, RecursionError) as error:
         raise ObsrtError(f"{path} is not a report from obsrt run --report: {error}.") from None
     return report
+
+
+def _add_activities(anatomy: Report | None) -> None:
+    """An earlier obsrt had their time under `python`."""
+    if anatomy:
+        of_steps = (each["activities"] for each in anatomy["slow_steps"])
+        times = (anatomy["times"][phase] for phase in PHASES)
+        for seconds in (anatomy["activities"], *times, *of_steps):
+            seconds.update({name: 0.0 for name in ACTIVITIES if name not in seconds})
+            shape.check(seconds, dict.fromkeys(ACTIVITIES, float), "anatomy.activities")

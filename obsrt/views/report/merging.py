@@ -6,6 +6,7 @@ from obsrt.diagnosis.findings import ranked
 from obsrt.views.report.document import Report
 from obsrt.views.report.gated import COUNTS
 from obsrt.views.report.merging_anatomy import merged_anatomy
+from obsrt.views.report.shape import DROPPED
 
 _AMOUNTS = ("calls", "bytes", "seconds")
 
@@ -46,6 +47,7 @@ def merged(reports: Sequence[Report]) -> Report:
         },
         "anatomy": merged_anatomy(reports),
         "folded": sum(each["folded"] for each in reports),
+        "dropped": {what: sum(each["dropped"][what] for each in reports) for what in DROPPED},
         "per_line": _per_line(reports, shares),
         "peak_memory_bytes": max(
             filter(None, (each["peak_memory_bytes"] for each in reports)), default=None

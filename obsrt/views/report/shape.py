@@ -7,9 +7,12 @@ from obsrt.record.history import Steps
 from obsrt.record.keys import ACTIVITIES, PHASES
 from obsrt.views.report.gated import COUNTS
 
+DROPPED = ("rows", "steps")
+
 _PLACE = {"site": str, "file": str, "line": int, "function": str, "source": str}
 _LINE = {**_PLACE, "caller": (_PLACE, None)}
-_PHASES, _ACTIVITIES = dict.fromkeys(PHASES, float), dict.fromkeys(ACTIVITIES, float)
+_PHASES = dict.fromkeys(PHASES, float)
+_ACTIVITIES = dict.fromkeys(ACTIVITIES[: ACTIVITIES.index("python") + 1], float)  # of any report
 _BOX: dict[str, Any] = {"name": str, "value": float}
 _BOX["children"] = [_BOX]
 
@@ -68,6 +71,7 @@ REPORT = {
     "syncs": [{"op": str, "device": str, "site": str, "calls": int, "seconds": float}],
     "anatomy": (_ANATOMY, None),
     "folded": int,
+    "dropped": dict.fromkeys(DROPPED, int),
     "per_line": ([{**_LINE, **dict.fromkeys(COUNTS, float)}], None),
     "peak_memory_bytes": (int, None),
     "history": [

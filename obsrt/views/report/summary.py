@@ -11,6 +11,7 @@ from obsrt.diagnosis.transfers import (
     NOMINAL_COPY_SECONDS,
     NOMINAL_SYNC_SECONDS,
 )
+from obsrt.record.arena import STEP_SLOTS
 from obsrt.views.report import tables
 from obsrt.views.report.document import Report
 
@@ -103,6 +104,16 @@ def notes(report: Report) -> list[str]:
         found.append(
             f"{report['folded']:,} events are counted under 'other', since there were too many "
             "lines or ops. A line that runs often still gets a row of its own."
+        )
+    if rows := report["dropped"]["rows"]:
+        found.append(
+            f"A process ran out of room for its figures, so {rows:,} rows are missing. Their ops "
+            "are counted under 'other'."
+        )
+    if steps := report["dropped"]["steps"]:
+        found.append(
+            f"{steps:,} steps are counted, but missing from the history and the slow steps: a "
+            f"process keeps its latest {STEP_SLOTS:,}, and they were not read in time."
         )
     return found
 

@@ -299,7 +299,11 @@ class CachingAllocator {
     visit(stats_.oversize_segments);
   }
 
-  Stats stats_{.max_split_size = -1};
+  Stats stats_ = [] {
+    Stats none;
+    none.max_split_size = -1;
+    return none;
+  }();
   Pool pools_[1 + kSideStreams][2];
   int64_t next_address_ = 0;
   int64_t oversize_ = INT64_MAX;  // a span of this size or more is never split

@@ -197,11 +197,11 @@ at::Tensor empty_strided(c10::IntArrayRef size, c10::IntArrayRef stride,
 
 at::Tensor& copy(at::Tensor& to, const at::Tensor& from, bool non_blocking) {
   const bool blocks = !non_blocking || (to.is_cpu() && !is_pinned(to.const_data_ptr()));
-  if (blocks && to.is_cpu() != from.is_cpu()) {
-    wait_until_idle((to.is_cpu() ? from : to).device().index());
-  }
   c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
   if (!to.is_same(from)) as_host(to).copy_(as_host(from));
+  if (blocks && to.is_cpu() != from.is_cpu()) {  // last, as CUDA's converts while the GPU works
+    wait_until_idle((to.is_cpu() ? from : to).device().index());
+  }
   return to;
 }
 

@@ -1,0 +1,42 @@
+"""`obsrt.step()`: steps that the program marks itself."""
+
+import contextlib
+import dis
+import sys
+from collections.abc import Iterator
+
+from obsrt.base.thread_state import Block, block, stack
+from obsrt.record.running import current_session
+
+# What a statement does with a call's result, in a program and at a prompt.
+_DISCARDS = {dis.opmap.get(name) for name in ("POP_TOP", "PRINT_EXPR", "CALL_INTRINSIC_1")}
+_CACHE, _RETURN = dis.opmap.get("CACHE"), dis.opmap["RETURN_VALUE"]
+
+
+def step() -> Block:
+    """Time a block or a decorated function as one step, in a program with no optimizer.
+
+    As a statement by itself, it ends one step and begins the next.
+    """
+    session = current_session()
+    if session and _is_statement():
+        session._steps.mark_end()
+    return _step()
+
+
+def _is_statement() -> bool:
+    """Whether the result is dropped: by its caller or, if that only returns it, by the next."""
+    for caller in stack(sys._getframe(2)):
+        code, at = caller.f_code.co_code, caller.f_lasti + 2
+        while at < len(code) and code[at] == _CACHE:
+            at += 2
+        if at >= len(code) or code[at] != _RETURN:
+            return at < len(code) and code[at] in _DISCARDS
+    return False
+
+
+@block
+def _step() -> Iterator[None]:
+    session = current_session()
+    with session._steps.marked_step() if session else contextlib.nullcontext():
+        yield
