@@ -50,6 +50,9 @@ class Job:
         path = self.directory / f"{scene}.begun"
         return int(self.until(lambda: path.exists() and path.read_text(), scene))
 
+    def has_begun(self, scene):
+        return (self.directory / f"{scene}.begun").exists()
+
     def end(self, scene):
         (self.directory / f"{scene}.ended").touch()
 
@@ -90,15 +93,19 @@ class Job:
         return stalls
 
 
-@contextlib.contextmanager
-def job(directory, source, *options, env=None):
+def with_scenes(directory, source):
     # As if it were part of Python, so that a stack that ends in it has the program's line.
     held = f"exec(compile({textwrap.dedent(HOLD)!r}, '<frozen scenes>', 'exec'))"
     script(directory, held, "scenes.py")
-    program = script(directory, source)
+    return script(directory, source)
+
+
+@contextlib.contextmanager
+def job(directory, source, *options, env=None, arguments=(), **settings):
     command = [*OBSRT, "run", "--port=0", "--discovery-dir=off", "--report=report.json", *options]
-    settings = {"env": {"GLOO_SOCKET_IFNAME": "lo", **(env or {})}, "start_new_session": True}
-    with background(*command, program, log=directory / "log", cwd=directory, **settings) as process:
+    command += with_scenes(directory, source), *arguments
+    settings |= {"env": {"GLOO_SOCKET_IFNAME": "lo", **(env or {})}, "start_new_session": True}
+    with background(*command, log=directory / "log", cwd=directory, **settings) as process:
         try:
             yield Job(directory, process, textwrap.dedent(source).lstrip("\n"))
         finally:

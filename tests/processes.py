@@ -14,6 +14,7 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
+import pytest
 import yaml
 
 from obsrt.config.settings import Settings
@@ -180,3 +181,15 @@ def losses_on_cpu_and_simulated(example, directory):
     losses = [list(map(float, re.findall(r"(?m)^loss (\S+)", each.stdout))) for each in runs]
     assert len(losses[0]) > 5
     return losses
+
+
+@contextlib.contextmanager
+def as_nobody():
+    """For what this process makes meanwhile: files and sockets."""
+    if os.geteuid() and "CI" not in os.environ:
+        pytest.skip("only root can be another user")
+    os.seteuid(65534)
+    try:
+        yield
+    finally:
+        os.seteuid(0)

@@ -61,7 +61,7 @@ def _rise(points: Sequence[tuple[int, int]]) -> Trend | None:
         # A cache that is about to level off rises ever less, or has stopped in the last part.
         if len(floors) == PARTS and min(rises) > sum(rises) / len(rises) / 2:
             (since, lowest), (latest, level) = floors[0], floors[-1]
-            if points[-1][1] > level:
+            if points[-1][1] - level > sum(rises) / len(rises) / 4:
                 rate = (level - lowest) / (latest - since)
                 return Trend(first, length, rate, points[-1][1])
         length = length * 3 // 4

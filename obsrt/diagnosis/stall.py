@@ -1,5 +1,6 @@
 """Says why a job that runs no ops stands still, or that nothing is wrong with it."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -11,8 +12,10 @@ from obsrt.record.figures import Lasted, Waiting
 from obsrt.record.keys import UNKNOWN_SITE, GroupKey, Site, StallKey, UnderWayKey
 from obsrt.record.rank_lists import parsed
 from obsrt.record.snapshot import Snapshot
+from obsrt.record.whereabouts import Thread
 
 _MAX_CLAUSES = 6
+_DEBUGGERS = re.compile(r"/(pdb|pdbpp|debugger|pydevd)\.py$")
 
 _IN_ORDER = (
     "Every rank must call the same collectives in the same order. Look for a condition that "
@@ -64,19 +67,27 @@ def stall_findings(snapshot: Snapshot) -> Iterator[Finding]:
 
 def finding_of(key: StallKey, lasted: Lasted) -> Finding:
     when = f"No progress for {duration(lasted.seconds)} after step {key.step:,}"
-    detail = f"{key.detail}. {when}{', and then it went on' * lasted.is_over}."
+    detail = f"{key.detail}. {when}{', and then it failed' * lasted.is_over}."
     return Finding("stall", key.title, key.site, detail, key.advice, 0.0, ranks=key.ranks)
 
 
 def explain(processes: Sequence[Sighting], ended_ranks: Collection[str]) -> Stall | None:
     """Takes all of a host's processes, none of which has run an op for a while."""
     running = (thread for each in processes if not each.is_stopped for thread in each.threads)
-    if any(thread.activity == "compile" for thread in running):
+    if any(thread.activity == "compile" or _is_at_a_prompt(thread) for thread in running):
         return None
     job = _Job(processes, ended_ranks)
     if stopped := [each for each in job.ranks if each.is_stopped]:
         return job.stopped(stopped)
     return job.disagreement() or (job.waits() if job.waiters else job.alone())
+
+
+def _is_at_a_prompt(thread: Thread) -> bool:
+    """Of pdb or one of its kin, or of an editor's debugger."""
+    return any(
+        frame.function in ("interaction", "do_wait_suspend") and _DEBUGGERS.search(frame.file)
+        for frame in thread.frames
+    )
 
 
 def disagreement(processes: Sequence[Sighting], seconds: float) -> Stall | None:

@@ -10,6 +10,14 @@ from obsrt.hub.launchers import nearest_launch
 class Role(NamedTuple):
     hub: str | None = None  # its address, under `obsrt run`
     is_child: bool = False
+    launcher: int = 0  # the parent of `obsrt run`
+    dies_with_job: bool = False  # the hub, whose last files may so never be written
+    ends_job: bool = False  # a child that a command in a container may end with
+
+
+def dies_with_job() -> bool:
+    """As under SLURM, in a container or in a service, where all is killed once the job ends."""
+    return "SLURM_JOB_ID" in os.environ or 1 in (os.getpid(), os.getppid())
 
 
 def new_address() -> str:

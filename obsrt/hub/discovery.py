@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from obsrt.base.messages import say
+from obsrt.config.settings import Settings
 
 
 @contextlib.contextmanager
@@ -22,9 +23,7 @@ def announced(directory: str, url: str) -> Iterator[None]:
     draft = path.with_suffix(".tmp")
     with contextlib.ExitStack() as cleanup:
         try:
-            if not path.parent.is_dir():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.parent.chmod(0o755)  # Prometheus is often another user
+            _make(path.parent)
             _sweep(path.parent)
             file = cleanup.enter_context(open(draft, "xb", buffering=0))
             cleanup.callback(draft.unlink, missing_ok=True)
@@ -38,6 +37,19 @@ def announced(directory: str, url: str) -> Iterator[None]:
                 f"cannot announce the endpoint in {directory}: {error.strerror}. Set discovery_dir."
             )
         yield
+
+
+def _make(directory: Path) -> None:
+    """Prometheus is often another user. The default is for all of the host's users, as /tmp is."""
+    is_new, is_default = not directory.is_dir(), str(directory) == Settings.discovery_dir
+    directory.mkdir(parents=True, exist_ok=True)
+    if (is_new or is_default) and not directory.is_symlink():
+        descriptor = os.open(directory, os.O_DIRECTORY | os.O_NOFOLLOW)
+        try:
+            if os.fstat(descriptor).st_uid == os.geteuid():
+                os.fchmod(descriptor, 0o1777 if is_default else 0o755)
+        finally:
+            os.close(descriptor)
 
 
 def _prefix() -> str:

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from obsrt.base.messages import say_once
 from obsrt.hub.listening import MAX_CONNECTIONS
+from obsrt.hub.peers import is_own_user
 
 TIMEOUT_SECONDS = 10
 MAX_REQUEST_BYTES = 4096
@@ -27,7 +28,7 @@ _LOOPBACK_NAME = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 
 class Route(NamedTuple):
     content_type: str
-    body: Callable[[bool], bytes]  # told whether the request is from this machine, by its own name
+    body: Callable[[Callable[[], bool]], bytes]  # may ask if the client may see source and stacks
 
 
 class Action(NamedTuple):
@@ -149,7 +150,7 @@ class _Handler(BaseHTTPRequestHandler):
         route = self.server.routes.get(path)
         if not isinstance(route, Route):
             raise DeclinedError(HTTPStatus.NOT_FOUND, "No such page. Metrics are at /metrics")
-        return route.content_type, route.body(self._is_local())
+        return route.content_type, route.body(self._is_trusted)
 
     def _act(self, path: str) -> tuple[str, bytes]:
         sent = self._body()  # first: closing with it unread would reset the connection
@@ -184,8 +185,11 @@ class _Handler(BaseHTTPRequestHandler):
             raise DeclinedError(HTTPStatus.FORBIDDEN, why)
         if not self._has_token("bearer"):  # not Basic, which a browser sends by itself
             raise DeclinedError(HTTPStatus.UNAUTHORIZED, "The bearer token is needed.")
-        if self.server.access.token is None and not self._is_local():
-            why = "Ask at 127.0.0.1 on the job's own host, or start the job with --token-file."
+        if not self._is_trusted():
+            why = (
+                "Ask as the job's own user, at 127.0.0.1 on its host, or start the job with "
+                "--token-file."
+            )
             raise DeclinedError(HTTPStatus.FORBIDDEN, why)
 
     def _is_waiting(self) -> bool:
@@ -207,10 +211,14 @@ class _Handler(BaseHTTPRequestHandler):
                 return False
         return scheme in schemes and hmac.compare_digest(given, token.encode())
 
-    def _is_local(self) -> bool:
+    def _is_trusted(self) -> bool:
+        """Any token has been checked already."""
+        if self.server.access.token is not None:
+            return True
         # The name matters too: a web page can point its own at loopback.
         named = _LOOPBACK_NAME.fullmatch(self.headers.get("Host", ""))
-        return bool(named) and self.client_address[0] in ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+        is_local = self.client_address[0] in ("127.0.0.1", "::1", "::ffff:127.0.0.1")
+        return bool(named) and is_local and is_own_user(self.connection)
 
     def log_message(self, format: str, *args: Any) -> None:
         pass

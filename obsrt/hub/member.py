@@ -28,7 +28,7 @@ class Member:
     """Without a hub, or once it has lost it, a process still counts for itself."""
 
     def __init__(self, settings: Settings, role: Role) -> None:
-        self._settings = settings
+        self._settings, self._role = settings, role
         outputs = settings.metrics_file, settings.report, settings.push_url
         watches_stalls = settings.stall_after not in (Settings.stall_after, 0)  # by request
         needs_hub = settings.port is not None or any(outputs) or watches_stalls
@@ -85,7 +85,7 @@ class Member:
             say(f"metrics at {self.url}/metrics, live page at {self.url}/")
 
     def forked(self) -> None:
-        self.is_child = True
+        self.is_child, self._role = True, self._role._replace(ends_job=False)
         if not self._settings.children:
             self.address = None
 
@@ -118,8 +118,9 @@ class Member:
             self._close_sockets()
             self.address = None
         if self.is_child:
-            if self.rank and ending[0] == "raised":
-                self._send({"do": "fail", "ending": ending})
+            told = {"ending": ending} if self.rank and ending[0] == "raised" else {}
+            ends_job = self._role.ends_job and ending[0] in ("raised", "exited")
+            self._send({"do": "write" if ends_job else "end", **told}, answered=ends_job)
             return
         answer = self._send({"do": "leave", "ending": ending}, answered=True)
         if answer and not answer["is_last"]:
@@ -144,7 +145,8 @@ class Member:
             "script": program.script(),
             "started": time.time(),
             "leaders": self._siblings or 1,
-            "launcher": os.getppid(),
+            "launcher": self._role.launcher or os.getppid(),
+            "dies_with_job": self._role.dies_with_job,
         }
         outputs = self._settings.metrics_file, self._settings.report
         try:

@@ -5,6 +5,8 @@ import importlib
 import os
 import socket
 import time
+from collections.abc import Callable
+from typing import Any
 
 from obsrt.base.faults import pass_on
 from obsrt.base.messages import say
@@ -37,6 +39,28 @@ def write_outputs(settings: Settings, snapshot: Snapshot, with_summary: bool) ->
     from obsrt.views.report.summary import summary
 
     snapshot = dataclasses.replace(snapshot, ended=time.time())
+    _write_files(settings, snapshot)
+    if settings.push_url:
+        _push(settings.push_url, snapshot)
+    if with_summary and settings.summary:
+        say(summary(document.build(snapshot)))
+
+
+def write_draft(settings: Settings, snapshot: Callable[[], Snapshot]) -> bool:
+    """Of the files that a later version can replace. False if there are none."""
+    paths = {name: getattr(settings, name) for name in ("metrics_file", "report")}
+    kept: dict[str, Any] = {
+        name: path if path and files.is_replaceable(path) else None for name, path in paths.items()
+    }
+    # Not before the ranks are known, which decide the files' names.
+    if any(kept.values()) and ((so_far := snapshot()).steps_ended or so_far.times):
+        _write_files(dataclasses.replace(settings, **kept), so_far)
+    return any(kept.values())
+
+
+def _write_files(settings: Settings, snapshot: Snapshot) -> None:
+    from obsrt.views.report import document
+
     # A job's hosts often share a file system, so only that of rank 0 takes the name as it is.
     first = min((int(rank) for rank in snapshot.ranks if rank.isdecimal()), default=0)
     node = f"rank{first}" if first else ""
@@ -46,10 +70,6 @@ def write_outputs(settings: Settings, snapshot: Snapshot, with_summary: bool) ->
         _write(settings, settings.metrics_file, render(snapshot), node)
     if settings.report:
         _write(settings, settings.report, document.dumps(snapshot).encode(), node)
-    if settings.push_url:
-        _push(settings.push_url, snapshot)
-    if with_summary and settings.summary:
-        say(summary(document.build(snapshot)))
 
 
 def _write(settings: Settings, path: str, content: bytes, node: str) -> None:

@@ -106,8 +106,9 @@ class Processes:
             if not seat.rank and parent in self._living:
                 seat = self._living[parent].seat
             if pid in self._living and not self._living[pid].is_alive():
-                self._bury(self._living[pid])
+                self._bury_all({pid})
             process = self._living.setdefault(pid, _Process(pid, seat))
+            self.kills.follow(pid)
             moved = [process]
             if seat.rank:
                 process.seat = seat
@@ -139,16 +140,18 @@ class Processes:
 
     def bury_the_dead(self) -> None:
         with self._lock:
-            dead = {pid for pid, each in self._living.items() if not each.is_alive()}
-            for pid, kill in self.kills.among(dead).items():
-                add_to(self._dead[self._living[pid].rank], [(("kills", kill), [1])])
-            for pid in dead:
-                self._bury(self._living[pid])
-            self.kills.look(self._living)
+            self._bury_all({pid for pid, each in self._living.items() if not each.is_alive()})
 
-    def read_steps(self) -> None:
-        """Often enough that a process's ring of them does not come round."""
+    def _bury_all(self, dead: set[int]) -> None:
+        for pid, kill in self.kills.among(dead).items():
+            add_to(self._dead[self._living[pid].rank], [(("kills", kill), [1])])
+        for pid in dead:
+            self._bury(self._living[pid])
+
+    def look(self) -> None:
+        """Often enough that a process's ring of steps does not come round."""
         with self._lock:
+            self.kills.look()
             for process in self._living.values():
                 self._read_steps(process)
 

@@ -22,15 +22,14 @@ def routes(
 ) -> dict[str, Route]:
     def asset(name: str, kind: str, folder: str = "live/assets") -> Route:
         path = VIEWS / folder / name
-        return Route(f"text/{kind}; charset=utf-8", lambda local: path.read_bytes())
+        return Route(f"text/{kind}; charset=utf-8", lambda is_trusted: path.read_bytes())
 
-    def data(local: bool) -> bytes:
+    def data(is_trusted: Callable[[], bool]) -> bytes:
         known = job()  # first, so that the figures of an ended job are its last
-        # The endpoint has no login, so the program's source stays on its own machine.
-        return json.dumps(view(snapshot(), known, with_source=local)).encode()
+        return json.dumps(view(snapshot(), known, with_source=is_trusted())).encode()
 
-    def last(local: bool) -> bytes:
-        return data(local) if wait_for_end() else b"null"
+    def last(is_trusted: Callable[[], bool]) -> bytes:
+        return data(is_trusted) if wait_for_end() else b"null"
 
     return {
         "/": asset("index.html", "html"),

@@ -3,21 +3,23 @@
 import contextlib
 import dataclasses
 import json
+import math
 import os
 import select
 import signal
 import socket
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
-from obsrt.base.messages import say_once
+from obsrt.base.messages import harmless, say_once
 from obsrt.config.settings import Settings
 from obsrt.hub import wire
 from obsrt.hub.farewell import Farewell
 from obsrt.hub.launchers import Seat
 from obsrt.hub.listening import url_of
-from obsrt.hub.outputs import import_writers, write_outputs
+from obsrt.hub.outputs import import_writers, write_draft, write_outputs
 from obsrt.hub.processes import Processes, start_of
 from obsrt.hub.stalls import Stalls
 from obsrt.hub.start_up import StartUp
@@ -28,6 +30,9 @@ from obsrt.views.live.job import Ending, Job, has_failures
 
 LEADER_POLL_SECONDS = 0.1
 BURIAL_SECONDS = 1.0
+FIRST_DRAFT_SECONDS, DRAFT_SECONDS, DRAFT_SHARE = 2, 30, 0.02
+"""The pause between drafts grows with the run up to the second, or until they take that share."""
+
 SIBLING_SECONDS = 30
 """From the hub's start. A sibling that has not joined by then is taken to be unwatched."""
 
@@ -55,6 +60,10 @@ class Hub:
         self._serving = contextlib.ExitStack()
         self._rendering = threading.Lock()
         self._is_over = self._has_ranks = False
+        self._draft_due = (
+            self._started + FIRST_DRAFT_SECONDS if given["dies_with_job"] else math.inf
+        )
+        self._summarized: object = None  # what the last summary has told of
 
     def run(self) -> None:
         with self._serving:
@@ -67,7 +76,8 @@ class Hub:
                     self._answer()
                 else:
                     self._wind_up()
-                self._processes.read_steps()
+                self._processes.look()
+                self._write_draft_if_due()
                 self._start_up.look()
                 self._stalls.look()
                 if time.monotonic() - buried > BURIAL_SECONDS:
@@ -96,7 +106,7 @@ class Hub:
         if self._settings.discovery_dir and self._url:
             self._serving.enter_context(announced(self._settings.discovery_dir, self._url))
 
-    def _scrape(self, is_local: bool) -> bytes:
+    def _scrape(self, is_trusted: Callable[[], bool]) -> bytes:
         from obsrt.views.metrics.collector import render
 
         with self._rendering:  # so that a flood of scrapes holds one snapshot in memory
@@ -162,13 +172,27 @@ class Hub:
                 self._let_go(pid)
         return set(self._leaders)
 
+    def _write_outputs(self) -> None:
+        snapshot = self._snapshot(is_last=True)
+        told, self._summarized = self._summarized, (snapshot.ops, snapshot.kills)
+        write_outputs(self._settings, snapshot, with_summary=told != self._summarized)
+
+    @harmless
+    def _write_draft_if_due(self) -> None:
+        """The hub may be killed with its job at any moment."""
+        if (now := time.monotonic()) >= self._draft_due and self._owes_outputs:
+            self._draft_due = math.inf  # if it fails
+            if write_draft(self._settings, self._snapshot):
+                pause = min(max(FIRST_DRAFT_SECONDS, (now - self._started) / 4), DRAFT_SECONDS)
+                self._draft_due = now + max(pause, (time.monotonic() - now) / DRAFT_SHARE)
+
     def _wind_up(self) -> None:
         """Once no leader is left: writes what the last did not, and ends unless one is due."""
         if self._living_leaders():
             return
         if self._owes_outputs:  # it was killed, left by os._exit, or is not Python
             self._owes_outputs = False
-            write_outputs(self._settings, self._snapshot(is_last=True), with_summary=True)
+            self._write_outputs()
         pid, start = self._launcher
         is_early = time.monotonic() < self._started + SIBLING_SECONDS
         if not (len(self._joined) < self._expected and is_early and start_of(pid) == start):
@@ -210,7 +234,7 @@ class Hub:
 
     def _act(self, pid: int, message: Any) -> Any:
         do = message["do"]
-        if do in ("leave", "die"):
+        if do in ("leave", "die", "end", "write"):
             self._processes.kills.spare(pid)
         if do == "die":  # a process that fails to write the outputs has told its ending already
             self._note_ending(pid, Ending("terminated"))
@@ -218,7 +242,12 @@ class Hub:
             self._lead(pid)
         elif do == "leave" and self._living_leaders() <= {pid}:
             # It stays a leader until it is done, so that the hub takes over if it dies first.
+            self._draft_due = math.inf
             return {"is_last": True, "parts": rows.to_json(self._parts(is_last=True))}
+        elif do == "write":
+            self._write_outputs()
+        elif do == "wind up":
+            self._wind_up()
         elif do in ("leave", "done", "die"):
             self._let_go(pid)
             self._owes_outputs &= do != "done" or bool(self._leaders)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from obsrt.base.messages import harmless, say
+from obsrt.base.text import duration
 from obsrt.diagnosis.stall import Stall, disagreement, explain, finding_of
 from obsrt.hub import sightings
 from obsrt.hub.processes import Living
@@ -13,7 +14,7 @@ from obsrt.hub.sightings import Look
 from obsrt.record import sites, whereabouts
 from obsrt.record.arena import NANOSECONDS, Arena
 from obsrt.record.figures import Lasted
-from obsrt.record.rows import Part, Reader
+from obsrt.record.rows import Part, Reader, Rows
 from obsrt.views.stall import notice
 
 LEAST_SECONDS, MOST_SECONDS, USUAL_STEPS = 120, 300, 10
@@ -26,6 +27,9 @@ BUSY_SHARE = 0.15  # of a core
 MAX_STALLS = 16
 GLANCE_SECONDS = 0.5
 
+AFTERMATH_SECONDS = 30
+"""A wait that times out is followed by a few ops, and then by the job's failure."""
+
 _DISAGREEMENT_SECONDS = 1.0
 _FROZEN_SECONDS = 10  # between two glances, as when a whole container was paused
 _PROGRESS = ("ops", "collectives_started")
@@ -37,6 +41,7 @@ class _Kept:
     since: float
     until: float
     is_over: bool = False
+    was_said: bool = False
 
 
 def limit_of(stall_after: float | str, usual_step: float) -> float:
@@ -62,6 +67,7 @@ class Stalls:
         self._current: _Kept | None = None
         self._suspected: _Kept | None = None  # in case the job fails before the limit
         self._said: set[object] = set()
+        self._passed: set[object] = set()  # the causes after which steps went on
 
     @harmless
     def look(self) -> None:
@@ -74,13 +80,12 @@ class Stalls:
         steps = {each.arena: each.arena.step for each in processes}
         has_stepped, self._steps = _has_risen(self._steps, steps), steps
         if has_stepped:
-            self._suspected = None
             self._readers = {key: each for key, each in self._readers.items() if key in steps}
             self._work = {key: each for key, each in self._work.items() if key in steps}
-            self._go_on(now)
+            self._go_on(now, has_stepped=True)
         elif any(steps.values()):
             looks = self._looks(processes)
-            work = {each.process.arena: _work_of(each) for each in looks}
+            work = {each.process.arena: _work_of(each.rows) for each in looks}
             has_worked, self._work = _has_risen(self._work, work), work
             if has_worked or (was_frozen and not self._current):
                 self._go_on(now)
@@ -91,16 +96,34 @@ class Stalls:
 
     def added_to(self, parts: dict[str, Part], has_failed: bool | None) -> dict[str, Part]:
         """`has_failed` is None until the job has ended."""
-        kept = list(self._kept.values())
-        if has_failed is not None:
-            kept = [each for each in kept if has_failed or each.stall.is_certain]
-            if (late := self._suspected) and _cause(late.stall) not in self._kept:
-                kept.append(late)
+        if has_failed is None:
+            kept = [each for each in self._kept.values() if not each.is_over]
+        else:
+            kept = self._that_ended_the_job(has_failed)
         for part in list(parts.values())[:1]:  # a stall is the whole job's
             for each in kept:
                 row = [int((each.until - each.since) * NANOSECONDS), int(each.is_over)]
                 part.rows["stalls", each.stall.key] = row
         return parts
+
+    def _that_ended_the_job(self, has_failed: bool) -> list[_Kept]:
+        """A pause that the job has outlived, as at a prompt or for a checkpoint, is no finding."""
+        now = time.monotonic()
+        if any(arena.step > steps for arena, steps in self._steps.items()):
+            self._go_on(now, has_stepped=True)
+        elif _has_risen(self._work, {x: _work_of(own.rows()) for x, own in self._readers.items()}):
+            self._go_on(now)
+
+        def is_to_blame(kept: _Kept) -> bool:
+            if kept.is_over:
+                return has_failed and now < kept.until + AFTERMATH_SECONDS
+            # A program that handles SIGTERM may end a hang with a clean exit.
+            return has_failed or (kept.stall.is_certain and _cause(kept.stall) not in self._passed)
+
+        kept = list(filter(is_to_blame, self._kept.values()))
+        if (late := self._suspected) and all(_cause(x.stall) != _cause(late.stall) for x in kept):
+            kept.append(late)
+        return kept
 
     def _looks(self, processes: list[Living]) -> list[Look]:
         tables = (*sightings.TABLES, *_PROGRESS, "steps")
@@ -110,13 +133,16 @@ class Stalls:
         }
         return [Look(each, self._readers[each.arena].rows()) for each in processes]
 
-    def _go_on(self, now: float) -> None:
+    def _go_on(self, now: float, has_stepped: bool = False) -> None:
         self._moved = self._judged = now
         self._cpu.clear()
         if ended := self._current:
             ended.is_over, self._current = True, None
-            if not ended.stall.is_certain:
-                self._kept = {key: each for key, each in self._kept.items() if each is not ended}
+            if ended.was_said:
+                say(f"the job has gone on, after {duration(now - ended.since)}.")
+        if has_stepped:
+            self._passed.update(self._kept)
+            self._kept, self._suspected = {}, None
 
     def _stand_still(self, looks: list[Look], now: float) -> None:
         waits = (table == "collectives_under_way" for each in looks for table, _ in each.rows)
@@ -158,6 +184,7 @@ class Stalls:
         self._kept = dict([*others, (cause, kept)][-MAX_STALLS:])
         if cause not in self._said:
             self._said.add(cause)
+            kept.was_said = True
             finding = finding_of(key, Lasted(kept.until - kept.since, False))
             say(notice(finding, kept.stall.is_certain, self._url))
 
@@ -170,8 +197,8 @@ def _has_risen(before: dict[Arena, int], now: dict[Arena, int]) -> bool:
     return any(count > before.get(key, 0) for key, count in now.items())
 
 
-def _work_of(look: Look) -> int:
-    return sum(sum(row) for (table, _), row in look.rows.items() if table in _PROGRESS)
+def _work_of(rows: Rows) -> int:
+    return sum(sum(row) for (table, _), row in rows.items() if table in _PROGRESS)
 
 
 def _usual_step(looks: list[Look]) -> float:

@@ -1,7 +1,12 @@
 """Messages to the hub: one line of JSON on a socket with no file, perhaps with a descriptor.
 
-Each has a connection of its own, so a watched process keeps none open. `do` is join,
-share, rank, fail, leave, done or die, and `seat` and `parent` describe the sender.
+Each has a connection of its own, so a watched process keeps none open. `seat` and `parent`
+describe the sender, and `do` is one of these:
+
+    join, share, rank   from any process
+    leave, done, die    from a leader as it ends
+    end, write          from a child as it ends; with the latter it waits for the job's outputs
+    wind up             from a supervisor, whose program has ended
 """
 
 import json

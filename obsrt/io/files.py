@@ -42,6 +42,11 @@ def write_atomically(path: str, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def is_replaceable(path: str) -> bool:
+    """Whether a second write takes the place of the first, at once and at no cost."""
+    return not (scheme_of(path) or _is_special(path))
+
+
 def _is_special(path: str) -> bool:
     return path in ("/dev/stdout", "/dev/stderr") or (
         os.path.exists(path) and not os.path.isfile(path)

@@ -17,7 +17,8 @@ from obsrt.base.errors import ObsrtError
 from obsrt.base.faults import pass_on
 from obsrt.base.messages import pin_stream, say
 from obsrt.config.settings import Settings
-from obsrt.hub.address import Role, job_address
+from obsrt.hub.address import Role, dies_with_job, job_address
+from obsrt.session import supervisor
 
 _BOOTSTRAP = os.path.join(os.path.dirname(__file__), "bootstrap")
 
@@ -30,7 +31,12 @@ def launch(settings: Settings, words: list[str]) -> NoReturn:
             "obsrt. Drop the option, or call obsrt.start() in the program."
         )
     command, hub = _command_named(words[0]), job_address(settings)
-    handover = {"settings": dataclasses.asdict(settings), "hub": hub, "is_command": bool(command)}
+    role = Role(hub, launcher=os.getppid(), dies_with_job=dies_with_job())
+    if supervisor.is_needed():
+        supervisor.supervise(hub)
+    else:
+        role = role._replace(ends_job=role.dies_with_job)
+    handover = {"settings": dataclasses.asdict(settings), "role": role, "is_command": bool(command)}
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join([_BOOTSTRAP, *filter(None, [os.environ.get("PYTHONPATH")])]),
@@ -44,7 +50,7 @@ def launch(settings: Settings, words: list[str]) -> NoReturn:
 
     # It may not be Python, so the job starts here. The hub knows it by its pid, which stays.
     sys.argv = words  # which name the job
-    session = Session(settings, role=Role(hub))
+    session = Session(settings, role=role)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
@@ -87,23 +93,28 @@ def start_watching(handover: str) -> None:
         say(f"the program runs unwatched: {error!r}")
 
 
-def follow(handover: str) -> None:
-    """In a child that the program spawned, once it has imported torch."""
+def follow(handover: str, is_outermost: bool) -> None:
+    """In a child that the program spawned, once it has imported torch.
+
+    It is outermost if no Python is above it, as under a shell script.
+    """
     from obsrt.record.running import current_session
 
     try:
         if current_session() is None:
-            _start(handover, is_child=True)
+            _start(handover, is_child=True, is_outermost=is_outermost)
     except Exception as error:
         pass_on(error)
         say(f"process {os.getpid()} runs unwatched: {error}")
 
 
-def _start(handover: str, is_child: bool) -> None:
+def _start(handover: str, is_child: bool, is_outermost: bool = False) -> None:
     from obsrt.session.session import Session
 
     given = json.loads(handover.partition(":")[2])
     if given["is_command"] and importlib.util.find_spec("torch") is None:
         return  # a launcher in an environment of its own
     pin_stream()
-    Session(Settings.from_json(given["settings"]), role=Role(given["hub"], is_child))
+    role = Role(*given["role"])
+    role = role._replace(is_child=is_child, ends_job=role.ends_job and is_outermost)
+    Session(Settings.from_json(given["settings"]), role=role)

@@ -4,11 +4,14 @@ import base64
 import contextlib
 import http.client
 import http.server
+import json
+import socket
 import threading
 
 import pytest
+import torch
 from playwright.sync_api import expect
-from processes import script
+from processes import as_nobody, get, script
 
 import obsrt
 from obsrt.hub.endpoint import Access, Action, Endpoint, Route, _Handler
@@ -32,7 +35,7 @@ def serving(token):
         endpoint.done.append(asked)
         return b"{}"
 
-    routes = {"/": Route("text/html", lambda local: b"<p>home"), "/act": Action(act)}
+    routes = {"/": Route("text/html", lambda is_trusted: b"<p>home"), "/act": Action(act)}
     endpoint = Endpoint(listen("127.0.0.1", 0), routes, Access(token=token))
     endpoint.done = []
     with contextlib.closing(endpoint):
@@ -159,3 +162,37 @@ def test_the_live_page_opens_with_the_token_as_the_password(visit, tmp_path):
         assert page.problems == []
         refused = visit(home, http_credentials={"username": "me", "password": "wrong"})
         expect(refused.locator("body")).to_contain_text("The token is needed")
+
+
+def as_another_user(port, method, path, headers, body=None):
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, 30)) as link:
+        with as_nobody():
+            link.sock = socket.socket()
+        link.sock.settimeout(30)
+        link.sock.connect(("127.0.0.1", port))
+        link.request(method, path, body, headers)
+        response = link.getresponse()
+        return response.status, response.read().decode()
+
+
+@pytest.mark.parametrize("has_token", [False, True])
+def test_another_user_gets_metrics_but_source_and_stacks_only_with_a_token(
+    tmp_path, gpu, has_token
+):
+    token = {"token_file": script(tmp_path, TOKEN, "token")} if has_token else {}
+    x, model = torch.ones((), device=gpu), torch.nn.Linear(256, 256)
+    with obsrt.start(port=0, probe="native", **token) as session:
+        for _ in range(100):
+            with obsrt.step():
+                x.neg().item(), model(torch.ones(256, 256))
+
+        def ask(method, path, body=None):
+            return as_another_user(session.port, method, path, JSON | BEARER, body)
+
+        assert "aten::neg" in ask("GET", "/metrics")[1]
+        live = ask("GET", "/live.json")[1]
+        assert "test_access.py" in live and ("x.neg().item()" in live) == has_token
+        assert bool(json.loads(live)["anatomy"]["flame"]) == has_token
+        assert ask("POST", "/stacks", "{}")[0] == (200 if has_token else 403)
+        assert has_token or ask("POST", "/trace", '{"steps": 1, "timeout": 1}')[0] == 403
+        assert has_token or "x.neg().item()" in get(session.url.replace("metrics", "live.json"))

@@ -1,11 +1,11 @@
 """Real processes are killed here, while the kernel's count of its kills is a file of the test's."""
 
 import os
+import signal
 import subprocess
 
 import pytest
 
-from obsrt.hub import kills
 from obsrt.hub.kills import Kills
 from obsrt.hub.launchers import Seat
 from obsrt.hub.processes import Processes
@@ -31,25 +31,35 @@ def host(tmp_path):
         processes.hear(each.pid, 0, Seat(str(rank), str(rank), "run"), None)
     processes.bury_the_dead()
     yield processes, ranks, lambda: (group / "memory.events").write_text("oom 9\noom_kill 4\n")
-    end(*ranks)
-
-
-def end(*ranks):
     for each in ranks:
-        each.kill()
-        each.wait(timeout=60)
+        each.kill(), each.wait(60)
+
+
+def end(*ranks, by=signal.SIGKILL):
+    """They are left unreaped, as by a parent that has yet to notice."""
+    for each in ranks:
+        each.send_signal(by)
+        os.waitid(os.P_PID, each.pid, os.WEXITED | os.WNOWAIT)
 
 
 def victims(processes):
+    processes.bury_the_dead()
     parts = processes.by_rank().items()
     return {rank: key for rank, part in parts for table, key in part.rows if table == "kills"}
 
 
-def test_the_largest_of_those_that_vanish_is_the_victim(host):
+def test_the_largest_of_those_that_are_killed_is_the_victim(host):
     processes, ranks, count_a_kill = host
     count_a_kill()
     end(*ranks)
     assert victims(processes) == {"1": ("cpu", 900 * MIB, 1024 * MIB)}
+
+
+def test_a_victim_is_known_after_its_parent_has_reaped_it(host):
+    processes, ranks, count_a_kill = host
+    count_a_kill()
+    ranks[1].kill(), ranks[1].wait(60)
+    assert list(victims(processes)) == ["1"]
 
 
 def test_a_process_that_said_it_was_ending_is_no_victim(host):
@@ -60,16 +70,22 @@ def test_a_process_that_said_it_was_ending_is_no_victim(host):
     assert list(victims(processes)) == ["0"]
 
 
+def test_a_process_that_dies_of_another_signal_is_no_victim(host):
+    processes, ranks, count_a_kill = host
+    count_a_kill()
+    end(ranks[1], by=signal.SIGTERM)
+    assert not victims(processes)
+
+
 def test_anyone_else_s_sigkill_is_not_blamed_on_memory(host):
     processes, ranks, _ = host
     end(*ranks)
     assert not victims(processes)
 
 
-def test_an_earlier_kill_outside_the_job_explains_nothing(host, monkeypatch):
+def test_a_kill_outside_the_job_explains_no_death_just_after_it(host):
     processes, ranks, count_a_kill = host
-    monkeypatch.setattr(kills, "DYING_SECONDS", -1)
     count_a_kill()
-    processes.bury_the_dead()
+    processes.look()
     end(*ranks)
     assert not victims(processes)

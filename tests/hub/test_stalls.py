@@ -116,14 +116,11 @@ def test_ranks_that_sleep_stop_evaluate_compile_and_disagree(tmp_path, visit):
 
         assert f"rank 2 waits in barrier at {it.line('alone')}" in it.stall("different")
         it.process.terminate()
-        first, *earlier = it.findings(-signal.SIGTERM)
-    assert (first["site"], first["ranks"]) == (it.line("alone"), ["2"])
-    assert first["title"] == "Ranks are in different collectives" and backward in first["detail"]
-    by_title = {each["title"]: each for each in earlier}
-    assert by_title["The others wait for rank 1"]["site"] == asleep
-    assert by_title["Rank 2 is stopped"]["site"] == it.line("stopped")
-    assert f"kill -CONT {stopped}" in by_title["Rank 2 is stopped"]["advice"]
-    assert all(each["detail"].endswith("and then it went on.") for each in earlier)
+        (last,) = it.findings(-signal.SIGTERM)
+    assert (last["site"], last["ranks"]) == (it.line("alone"), ["2"])
+    assert last["title"] == "Ranks are in different collectives" and backward in last["detail"]
+    assert f"kill -CONT {stopped}" in " ".join(it.log.split())
+    assert it.log.count("the job has gone on, after ") == 2
 
 
 def test_a_disagreement_that_times_out_before_the_limit_is_still_a_finding(tmp_path):
@@ -163,7 +160,7 @@ def test_on_nccl_a_chain_of_waits_leads_to_the_rank_at_its_end(tmp_path):
         assert f"rank 1 waits in barrier at {it.line('alone')}" in it.stall("different")
         it.process.terminate()
         found = it.findings(-signal.SIGTERM)
-    assert [each["site"] for each in found] == [it.line("alone"), it.line("asleep")]
+    assert [each["site"] for each in found] == [it.line("alone")]
 
 
 HOST = """
@@ -194,8 +191,7 @@ def test_of_two_hosts_only_that_of_the_stuck_rank_is_sure(tmp_path):
         stuck.go_on("asleep")
         waiting.until(lambda: not waiting.live()["stall"], "the end of the wait")
         waiting.end("idle"), stuck.end("idle")
-        assert [each["ranks"] for each in stuck.findings()] == [["1"]]
-        assert waiting.findings() == []
+        assert stuck.findings() == waiting.findings() == []
     assert "the job has stalled" in stuck.log and "the job may have stalled" in waiting.log
 
 
@@ -251,9 +247,8 @@ def test_a_stuck_worker_is_a_stall_and_scoring_compiling_and_idling_are_none(tmp
         os.kill(other, signal.SIGCONT)
         it.until(lambda: not it.live()["stall"], "the end of the stall")
         it.stays_healthy("idle")
-        stopped, stuck = it.findings()
-    assert f"kill -CONT {other}" in stopped["advice"]
-    assert stuck["site"] == it.line("worker") and it.log.count(NOTICE) == 2
+        assert it.findings() == []
+    assert f"kill -CONT {other}" in " ".join(it.log.split()) and it.log.count(NOTICE) == 2
 
 
 SERVER = """
@@ -289,7 +284,7 @@ def test_an_idle_server_is_no_stall_but_a_request_that_blocks_with_the_gil_is(tm
         ]
         assert f"{it.line('pooled')}, in wait" in stacks["process: 3 threads"]
         os.close(os.open(tmp_path / "gate", os.O_WRONLY | os.O_NONBLOCK))
-        assert [each["site"] for each in it.findings()] == [it.line("with the GIL")]
+        assert it.findings() == []
 
 
 PROMPT = """
@@ -325,6 +320,50 @@ def test_an_idle_prompt_and_an_allowed_line_are_no_stall(tmp_path):
         it.stays_healthy("prompt")
         it.stays_healthy("allowed")
         assert it.findings() == []
+
+
+DEBUGGED = """
+    import os, sys, torch
+    from scenes import held
+
+    os.mkfifo("keyboard")
+    sys.stdin = open(os.open("keyboard", os.O_RDWR))
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    for step in range(6):
+        if step == 3 and held("debugger"):
+            breakpoint()
+        optimizer.step()
+"""
+
+
+def test_a_debuggers_prompt_is_no_stall(tmp_path):
+    with job(tmp_path, DEBUGGED, "--stall-after=1") as it:
+        it.stays_healthy("debugger")
+        assert "in interaction" in it.stacks()
+        (tmp_path / "keyboard").write_text("continue\n")
+        assert it.findings() == []
+
+
+SAVING = """
+    import signal, sys, time, torch
+    from scenes import held
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    for step in range(8):
+        optimizer.step()
+        while step == 3 and held("checkpoint"): time.sleep(0.2)  # checkpoint
+        while step == 5 and held("hang"): time.sleep(0.2)  # hang
+"""
+
+
+def test_only_a_stall_that_the_job_did_not_outlive_is_a_finding(tmp_path):
+    with job(tmp_path, SAVING, "--stall-after=1") as it:
+        it.reach("checkpoint")
+        it.go_on("checkpoint")
+        it.stall(it.line("hang"))
+        it.process.terminate()
+        assert [each["site"] for each in it.findings()] == [it.line("hang")]
 
 
 REAPER = """

@@ -1,16 +1,32 @@
 """How Prometheus finds and reaches a job."""
 
 import json
+import os
 import socket
 import ssl
+import tempfile
 import urllib.error
+from pathlib import Path
 
 import pytest
 import torch
 from counts import ops_in, sample
-from processes import OBSRT, background, free_port, get, prometheus, run, script, succeed, wait_for
+from processes import (
+    OBSRT,
+    as_nobody,
+    background,
+    free_port,
+    get,
+    prometheus,
+    run,
+    script,
+    succeed,
+    wait_for,
+)
 
 import obsrt
+from obsrt.config.settings import Settings
+from obsrt.hub.discovery import announced
 
 
 @pytest.fixture
@@ -80,9 +96,22 @@ def test_the_file_of_a_killed_hub_is_swept_and_a_living_ones_is_not(tmp_path):
     with obsrt.start(port=0, discovery_dir=tmp_path) as session:
         get(session.url)
         succeed(*OBSRT, "run", "--port=0", "--discovery-dir", tmp_path, "-m", "this")
-        (announced,) = wait_for(lambda: list(tmp_path.iterdir()), "the file")
-        assert json.loads(announced.read_text())[0]["targets"] == [f"127.0.0.1:{session.port}"]
+        (own,) = wait_for(lambda: list(tmp_path.iterdir()), "the file")
+        assert json.loads(own.read_text())[0]["targets"] == [f"127.0.0.1:{session.port}"]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_second_user_announces_in_the_default_directory_and_harms_no_others(monkeypatch):
+    with tempfile.TemporaryDirectory() as parent:
+        os.chmod(parent, 0o755)
+        monkeypatch.setattr(Settings, "discovery_dir", directory := f"{parent}/targets")
+        with announced(directory, "http://127.0.0.1:1"):
+            (first,) = Path(directory).iterdir()
+            with as_nobody(), announced(directory, "http://127.0.0.1:2"):
+                assert len(os.listdir(directory)) == 2
+                with pytest.raises(PermissionError):
+                    first.unlink()
+        assert not os.listdir(directory)
 
 
 def test_a_batch_job_pushes_to_a_pushgateway_and_survives_its_absence(tmp_path):

@@ -123,3 +123,10 @@ def test_a_bad_request_reaches_no_process(asked):
     with pytest.raises(DeclinedError, match="must be a whole number"):
         tracer_of(arena).take(asked, lambda: True)
     assert arena.asked == []
+
+
+def test_a_process_that_had_no_room_for_all_its_events_is_named():
+    (full := Scripted("done")).dropped_events = 1200
+    assert take(tracer_of(full))[1] == [
+        "rank 0 (pid 10) had no room for its last 1,200 events. Ask for fewer steps."
+    ]

@@ -29,8 +29,8 @@ def _import(name: str) -> "ModuleType":
 
 
 class _AwaitTorch:
-    def __init__(self, handover: str) -> None:
-        self._handover = handover
+    def __init__(self, handover: str, is_outermost: bool) -> None:
+        self._handover, self._is_outermost = handover, is_outermost
 
     def find_spec(self, name: str, path: object, target: object = None) -> object:
         if name != "torch":
@@ -43,7 +43,7 @@ class _AwaitTorch:
         return hook(name, self._follow).find_spec(name, path, target)
 
     def _follow(self) -> None:
-        _import("obsrt.session.launch").follow(self._handover)
+        _import("obsrt.session.launch").follow(self._handover, self._is_outermost)
 
 
 def _pass_on(handover: str) -> None:
@@ -105,7 +105,7 @@ def _start() -> None:
         if handover and first == str(os.getpid()):
             _import("obsrt.session.launch").start_watching(handover)
         elif handover and company != "alone":
-            sys.meta_path.insert(0, _AwaitTorch(handover))  # type: ignore[arg-type]
+            sys.meta_path.insert(0, _AwaitTorch(handover, bool(first)))  # type: ignore[arg-type]
         if handover and company != "alone":
             _pass_on(handover)
 

@@ -8,7 +8,7 @@ from obsrt.views.live.history import history
 from obsrt.views.live.job import Job, describe
 from obsrt.views.live.tables import Json, count_tables, mean_step, step_tables
 
-_BREAKDOWN = ("per", "seconds", "phases", "activities", "device", "flame")  # none has source text
+_BREAKDOWN = ("per", "seconds", "phases", "activities", "device")  # none has source text or stacks
 
 
 def view(snapshot: Snapshot, job: Job, *, with_source: bool) -> Json:
@@ -21,7 +21,8 @@ def view(snapshot: Snapshot, job: Job, *, with_source: bool) -> Json:
         "job": describe(job, with_messages=with_source),
         "stall": _stall(snapshot),
         "verdict": found["verdict"] if found else _why_no_anatomy(snapshot),
-        "anatomy": found and {name: found[name] for name in _BREAKDOWN},
+        "anatomy": found
+        and {**{x: found[x] for x in _BREAKDOWN}, "flame": found["flame"] if with_source else None},
         "step_seconds": mean_step(snapshot),
         "totals": {
             "ops": sum(row.count for row in ops),

@@ -49,7 +49,7 @@ function show(now) {
   showFaults(now.tables.slice(0, 1));
   showStepTables(now.step_tables);
   showCounts(now.tables.slice(1));
-  byId("stacks").hidden = !anatomy?.flame.children.length;
+  byId("stacks").hidden = !anatomy?.flame?.children.length;
   if (!byId("stacks").hidden) drawFlame(byId("flame"), anatomy.flame);
 }
 
