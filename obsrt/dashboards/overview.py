@@ -159,13 +159,19 @@ BOARD = Board(
                     _each_program("sum", q.current(METRICS["folded_events_total"])),
                 ),
                 Column(
+                    "Dropped records",
+                    "short",
+                    _each_program("sum", q.current(METRICS["dropped_total"])),
+                ),
+                Column(
                     "Time in obsrt, worst rank",
                     "percentunit",
                     _each_program("max", q.rate(METRICS["overhead_seconds_total"], by=q.PROCESS)),
                 ),
             ],
             "The python probe slows a program down: install a compiler and run obsrt build. "
-            "Folded events were counted under the label other, because a cap was reached.",
+            "Folded events were counted under the label other, because a cap was reached. "
+            "Dropped records are rows or steps that found no room in a process.",
             marks=[Mark("probe", "python", "python (slow)")],
         ),
     ],

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import itertools
 import operator
 import sys
@@ -23,16 +24,21 @@ _set_own = _api("PyEval_SetProfile", _POINTER, _POINTER, result=None)
 _hold, _let_go = (_api(f"Py_{x}Ref", _POINTER, result=None) for x in ("Inc", "Dec"))
 
 
-def _fire(replaced: int, frame: int, event: int, argument: int) -> int:
-    """Puts the thread's own profiler back, and gives it the event."""
-    function, profiler = ctypes.cast(replaced, ctypes.py_object).value
-    _set_own(function, profiler)
-    _let_go(profiler)
-    _first_calls[0]()
+def _fire(stale: int, frame: int, event: int, argument: int) -> int:
+    """Puts the thread's own profiler back, and gives it the event.
+
+    The hook's object may be gone: a finalizer that ran on the way here may have fired it already.
+    """
+    function, profiler = (_POINTER.from_address(_own_state() + x).value for x in _offsets())
+    if function == ctypes.cast(_hook, _POINTER).value:
+        function, profiler = ctypes.cast(profiler or 0, ctypes.py_object).value
+        _set_own(function, profiler)
+        _let_go(profiler)
+        _first_calls[0]()
     return int(_Hook(function)(profiler, frame, event, argument)) if function else 0
 
 
-_hook = _Hook(_fire)
+_hook: Any = _Hook(_fire)
 
 
 def call_on_other_threads(function: Callable[[], None]) -> None:
@@ -60,7 +66,10 @@ def call_on_other_threads(function: Callable[[], None]) -> None:
     replaced = zip(read(at_function, a), read(at_profiler, b), strict=False)
     replace = _api("_PyEval_SetProfile", _POINTER, _Hook, ctypes.py_object)
     held = map(_hold, read(at_profiler, c))
-    list(zip(held, map(replace, d, itertools.repeat(_hook), replaced), strict=False))
+    chain = zip(held, map(replace, d, itertools.repeat(_hook), replaced), strict=False)
+    # Nor may a collection run a finalizer's bytecode.
+    resumed = iter(gc.enable, None) if gc.isenabled() else ()
+    list(itertools.chain(iter(gc.disable, None), chain, resumed))
 
 
 def _own_state() -> int:

@@ -166,8 +166,8 @@ class PythonProbe(Probe):
             failed = False
             return result
         finally:
+            running.op = None  # before any call, after which a signal's handler may raise
             seconds = perf_counter() - running.started
-            running.op = None
             key = OpKey(
                 self._ops.fold(overload.op), self._devices.fold(device_label(device, result))
             )

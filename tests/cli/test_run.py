@@ -62,8 +62,29 @@ def test_variables_set_before_importing_torch_take_effect(tmp_path):
     assert same_as_python(script(tmp_path, source)).stdout == "1\n"
 
 
-def test_the_programs_own_sitecustomize_still_runs(tmp_path):
-    script(tmp_path, "MARK = 'customized'", "sitecustomize.py")
+def test_pytest_with_warnings_as_errors_runs_its_tests(tmp_path):
+    tests = script(tmp_path, "import torch\ndef test_one(): assert torch.ones(1)", "test_one.py")
+    result = succeed(*OBSRT, *QUIET, "-m", "pytest", "-W", "error", tests, cwd=tmp_path)
+    assert "1 passed" in result.stdout
+
+
+def test_a_job_that_fits_a_limit_on_its_address_space_still_does(tmp_path):
+    source = r"""
+        import re, time, torch
+        optimizer = torch.optim.SGD((model := torch.nn.Linear(8, 8)).parameters())
+        for _ in range(200):
+            model(torch.ones(8)).sum().backward(), optimizer.step(), time.sleep(0.002)
+        print(re.search(r"VmPeak:\s*(\d+)", open("/proc/self/status").read())[1])
+    """
+    program = script(tmp_path, source)
+    limit = int(succeed(sys.executable, program).stdout) + 64 * 1024
+    limited = ["sh", "-c", f'ulimit -v {limit}; exec "$@"', "sh"]
+    result = succeed(*limited, *OBSRT, "run", "--port=0", program)
+    assert "(native probe)" in result.stderr and "A step takes" in result.stderr
+
+
+def test_the_programs_own_sitecustomize_runs_once(tmp_path):
+    script(tmp_path, "MARK = 'customized'; print('ran')", "sitecustomize.py")
     program = script(tmp_path, "import sys; print(sys.modules['sitecustomize'].MARK, sys.path)")
     assert "customized" in same_as_python(program, env={"PYTHONPATH": str(tmp_path)}).stdout
 

@@ -220,7 +220,7 @@ def test_files_of_one_name_are_told_apart_with_no_home_directory(tmp_path):
 @pytest.mark.parametrize(
     "part",
     [
-        "obsrt.hooks.threads._watch_running_threads",
+        "obsrt.hooks.threads.call_on_other_threads",
         "obsrt.session.wiring.watch_synchronize",
         "obsrt.hooks.steps.StepTimer.watch_optimizers",
     ],

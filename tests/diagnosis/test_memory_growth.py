@@ -1,5 +1,6 @@
 """Memory that grows with each step, and memory that only seems to."""
 
+import collections
 import gc
 import random
 import re
@@ -55,6 +56,47 @@ def test_the_program_s_own_peak_is_left_alone(gpu):
     peak = torch.cuda.max_memory_allocated()
     run(lambda step: mib(1, gpu), steps=8)
     assert torch.cuda.max_memory_allocated() == peak
+
+
+@pytest.mark.parametrize("module", ["cuda", "accelerator"])
+def test_a_peak_that_the_program_resets_at_once_is_kept(watch, gpu, module):
+    reset = lambda: getattr(torch, module).reset_peak_memory_stats()  # noqa: E731
+    reset()
+    with watch() as session:
+        mib(64, gpu), reset(), mib(1, gpu)
+    assert session.snapshot().memory[MemoryKey(gpu, "peak")] >= 64 * MIB
+
+
+def test_tracking_is_obsrts_own_time_and_makes_no_slow_step(tmp_path):
+    source = """
+        import gc, torch
+
+        gc.disable()
+        records, kept = [[i] for i in range(2_000_000)], []
+        optimizer = torch.optim.SGD((model := torch.nn.Linear(8, 8)).parameters())
+        for step in range(60):
+            model(torch.ones(2, 8)).sum().backward()
+            optimizer.step()
+            kept.append(torch.ones(2**19))
+            if step == 40:
+                try:
+                    torch.empty(2**55)  # which is followed by a search of the heap
+                except RuntimeError:
+                    pass
+    """
+    report = reported(tmp_path, script(tmp_path, source))
+    (longest,) = sorted(report["history"], key=lambda x: x["activities"]["obsrt"])[-1:]
+    assert longest["first"] == 42 and longest["activities"]["obsrt"] > longest["seconds"] / 2
+    slow = report["anatomy"]["slow_steps"]
+    assert all(x["seconds"] - x["activities"]["obsrt"] > 2 * x["usual_seconds"] for x in slow)
+    assert {x["kind"]: x["line"] for x in report["findings"]}["memory_growth"] == 9
+
+
+def test_a_buffer_that_is_full_is_no_leak_and_tracking_keeps_nothing_alive(gpu):
+    buffer, before = collections.deque(maxlen=150), torch.cuda.memory_allocated()
+    assert not growth(lambda step: buffer.append(mib(1, gpu)), steps=200)
+    buffer.clear()
+    assert torch.cuda.memory_allocated() <= before
 
 
 def test_a_list_of_tensors_is_named_with_its_rate(gpu):
@@ -145,6 +187,7 @@ def test_outputs_that_each_epoch_lets_go_of_are_no_leak(gpu):
         (lambda step: 1000 + 10 * (step % 40), None),
         (lambda step: 1000, None),
         (lambda step: 1000 + 10 * min(step, 90), None),
+        (lambda step: 1000 + 10 * min(step, 102), None),
         (lambda step: 1000 + 5000 * (step > 60), None),
         (lambda step: 9000 - 10 * step, None),
     ],

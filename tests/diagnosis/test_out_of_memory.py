@@ -124,6 +124,37 @@ def test_an_error_in_compiled_code_has_the_calling_line(gpu):
     assert "asked for 4.0 TiB" in found.detail
 
 
+ASYNC = """Allocation on device 1 would exceed allowed memory. (out of memory)
+Currently allocated     : 512.00 MiB
+Requested               : 100.00 GiB
+Device limit            : 79.18 GiB
+Free (according to CUDA): 78.06 GiB
+PyTorch limit (set by user-supplied memory fraction)
+                        : 17179869184.00 GiB"""
+
+
+@pytest.mark.parametrize(
+    ("message", "device", "requested"),
+    [(f"CUDA error: out of memory\n{ASYNC}", 1, 100 * 2**30), ("CUDA error: out of memory", 0, 0)],
+    ids=["cudaMallocAsync", "CUDA"],
+)
+def test_cudas_other_messages_are_read(message, device, requested):
+    with obsrt.start(port=None, probe="native") as session, pytest.raises(RuntimeError):
+        torch._assert_async(torch.zeros((), device="sim:0"), message)
+    (key,) = session.snapshot().out_of_memory
+    assert (key.device, key.requested) == (f"sim:{device}", requested)
+    assert key.capacity > 0 and " 0 B" not in findings(session.snapshot())[0].detail
+
+
+def test_an_error_of_cudas_own_allocator_has_its_figures(tmp_path, kind, gpu):
+    if kind != "cuda":
+        pytest.skip("needs a GPU")
+    source = "import torch; x = torch.ones(2**27, device='cuda'); x.new_empty(2**38)"
+    command = *OBSRT, "run", "--port=off", script(tmp_path, source)
+    said = run(*command, env={"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}).stderr
+    assert re.search(r"asked for 1.0 TiB on cuda:0.* 512 MiB were in", " ".join(said.split()))
+
+
 def test_other_errors_are_not_taken_for_one(gpu):
     with obsrt.start(port=None, probe="native") as session, pytest.raises(RuntimeError):
         torch.ones(2, device=gpu) + torch.ones(3, device=gpu)

@@ -205,6 +205,31 @@ def test_a_slowdown_says_since_when_and_what_grew(diagnosed):
     assert "since step 50; what grew most is ops" in detail and "its ops went from" in detail
 
 
+def test_a_small_model_and_then_a_large_one_are_no_slowdown(tmp_path):
+    source = """
+    for width in (256, 2048):
+        model = torch.nn.Sequential(torch.nn.Linear(8, width), torch.nn.Linear(width, width))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        for step in range(40):
+            train()
+    """
+    report = reported(tmp_path, script(tmp_path, PRELUDE + textwrap.dedent(source)))
+    assert report["history"][-1]["seconds"] > 0.005 and report["findings"] == []
+
+
+def test_joining_a_thread_that_runs_the_model_is_no_slow_python(tmp_path):
+    source = """
+    import threading
+    square = torch.ones(512, 512)
+    for step in range(40):
+        thread = threading.Thread(target=lambda: [square @ square for _ in range(10)])
+        thread.start(), thread.join(), train()
+    """
+    report = reported(tmp_path, script(tmp_path, PRELUDE + textwrap.dedent(source)))
+    assert report["anatomy"]["activities"]["threads"] > report["anatomy"]["seconds"] / 2
+    assert report["findings"] == []
+
+
 def test_workers_that_start_each_epoch_get_their_own_advice(diagnosed):
     source = """
     loader = torch.utils.data.DataLoader(

@@ -85,3 +85,21 @@ def test_a_copy_under_a_dispatch_mode_is_counted_once(watch, gpu):
     with watch() as session, FlopCounterMode(display=False):
         torch.ones(4).to(gpu).to("cuda").double().cpu()
     assert (total(session, "copies", "bytes"), total(session, "syncs")) == (16 + 32, 2)
+
+
+def test_a_converting_upload_starts_before_the_device_is_drained(watch, gpu, kind):
+    if kind != "cuda":
+        pytest.skip("needs a GPU")
+    x = torch.ones(2**20)
+
+    def calls_up_to_the_copy():
+        with torch.profiler.profile() as profile:
+            torch.cuda._sleep(200_000_000)
+            x.to(gpu, torch.bfloat16)
+        names = [each.name for each in sorted(profile.events(), key=lambda x: x.time_range.start)]
+        return names[: names.index("cudaMemcpyAsync")]
+
+    with watch() as session:
+        assert not [name for name in calls_up_to_the_copy() if "Synchronize" in name]
+    copying = session.snapshot().copy_durations[Route("cpu", gpu)].seconds
+    assert copying < total(session, "syncs", "seconds", op="aten::to")

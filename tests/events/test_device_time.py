@@ -79,6 +79,29 @@ def test_nothing_is_recorded_while_a_graph_is_captured(watch, gpu, kind, monkeyp
     assert samples(session) == 2
 
 
+CAPTURED_BY_CPP = """
+    import ctypes, sys, threading, time, torch
+
+    runtime, stream = ctypes.CDLL(torch._C.__file__), torch.cuda.Stream()
+    x, event, handle = torch.ones(2, device="cuda"), torch.cuda.Event(), stream.cuda_stream
+    torch.cuda._sleep(6_000_000_000)
+    x.neg(), event.record()
+    assert runtime.cudaStreamBeginCapture(ctypes.c_void_p(handle), 0) == 0
+    if sys.argv[1:]:
+        threading.Thread(target=event.query).start()
+    time.sleep(2.5)
+    print(runtime.cudaStreamEndCapture(ctypes.c_void_p(handle), ctypes.byref(ctypes.c_void_p())))
+"""
+
+
+def test_reading_samples_breaks_no_capture_that_cpp_began(tmp_path, kind, gpu):
+    if kind != "cuda":
+        pytest.skip("needs a GPU")
+    command = *OBSRT, "run", "--port=0", "--device-time-every=1", script(tmp_path, CAPTURED_BY_CPP)
+    assert succeed(*command).stdout == "0\n"
+    assert succeed(*command, "with a query of the program's own").stdout != "0\n"
+
+
 def test_watching_creates_no_cuda_context(tmp_path, kind, gpu):
     if kind != "cuda":
         pytest.skip("needs a GPU")

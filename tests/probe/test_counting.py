@@ -1,16 +1,20 @@
 import _thread
 import asyncio
 import contextlib
+import gc
 import queue
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
+import greenlet
 import pytest
 import torch
 from counts import calls, sample
 from torch import nn
 
 import obsrt
+from obsrt.hooks.running_threads import call_on_other_threads
 from obsrt.record.keys import OpKey
 
 ONES = torch.ones(4)
@@ -43,6 +47,30 @@ def test_a_thread_that_is_already_running_is_counted(watch):
         with watch() as session:
             pool.submit(add, 7).result()
     assert calls(session) == 7
+
+
+def test_a_finalizer_may_run_as_a_running_thread_is_reached():
+    class Cycle:
+        def __init__(self):
+            self.me = self
+
+        def __del__(self):
+            len("")
+
+    def collect():
+        while not done.is_set():
+            Cycle(), (lambda: len(""))()
+
+    done, reached, thresholds = threading.Event(), [], gc.get_threshold()
+    (thread := threading.Thread(target=collect)).start()
+    try:
+        gc.set_threshold(1, 10**6, 10**6)
+        for _ in range(300):
+            call_on_other_threads(lambda: reached.append(threading.current_thread()))
+            time.sleep(0.001)
+    finally:
+        gc.set_threshold(*thresholds), done.set(), thread.join(60)
+    assert thread in reached
 
 
 def test_a_low_level_thread_is_counted(watch):
@@ -176,3 +204,52 @@ def test_a_step_that_decorates_a_coroutine_lasts_until_it_returns(watch):
         asyncio.run(serve())
     steps = session.snapshot().steps
     assert steps.count == 1 and steps.seconds >= 0.05
+
+
+def test_a_new_optimizer_for_each_step_ends_each_step(watch):
+    with watch() as session:
+        kept = []
+        for step in range(100):
+            train([optimizer := sgd()], steps=1)
+            kept += [optimizer] * (step % 3 == 0)  # so that only some addresses come again
+    assert session.snapshot().steps.count == 99
+
+
+def test_a_bare_step_ends_one_step_and_begins_the_next(watch):
+    with watch() as session:
+        for _ in range(5):
+            add()
+            obsrt.step()
+    assert session.snapshot().steps.count == 4
+
+
+def test_a_bare_step_after_an_optimizers_is_not_a_second_one(watch):
+    optimizer = sgd()
+    with watch() as session:
+        for _ in range(5):
+            optimizer.step()
+            obsrt.step()
+    assert session.snapshot().steps.count == 4
+
+
+def test_a_greenlet_that_is_suspended_in_an_op_hides_no_others_ops(watch):
+    main, x = greenlet.getcurrent(), torch.ones(2, requires_grad=True)
+
+    def suspend():
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: main.switch(), lambda x: x):
+            x.exp()
+
+    with watch() as session:
+        (other := greenlet.greenlet(suspend)).switch()
+        add(10)
+        other.switch()
+        add(5)
+    assert (calls(session, op="aten::add"), calls(session, op="aten::exp")) == (15, 1)
+
+
+def test_a_session_that_starts_in_inference_mode_counts_after_it(watch):
+    with torch.inference_mode():
+        session = watch()
+        add()
+    add(2)
+    assert calls(session, op="aten::add") == 3

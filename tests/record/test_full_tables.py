@@ -1,14 +1,15 @@
-"""What is hot gets into a table that is full."""
+"""What is hot gets into a table that is full, and what finds no room is said."""
 
 import os
 
 import torch
-from counts import line, total
+from counts import calls, line, sample, total
 
 import obsrt
 from obsrt.config.settings import Settings
 from obsrt.hub.launchers import Seat
 from obsrt.hub.processes import Processes
+from obsrt.record import arena
 from obsrt.record.keys import MAX_SITE_ROWS, OTHER_SITE, Site, SyncKey
 from obsrt.record.ledger import Ledger
 from obsrt.record.snapshot import TABLES
@@ -60,3 +61,26 @@ def test_on_the_hub_a_line_gets_in_once_it_is_hot_and_other_never_falls():
         }
         seen.append((rows[OTHER_SITE], rows.get(Site("loop.py", 1))))
     assert seen == [(1, None), (1, 1), (1, 2), (1, 3)]
+
+
+def test_ops_that_find_no_room_are_counted_under_other_and_said(watch, monkeypatch):
+    monkeypatch.setattr(arena, "_REGION_BYTES", (arena.KEY_BYTES, arena.CHUNK, arena.CHUNK))
+    with watch() as session:
+        for number in range(arena.CHUNK // 64):
+            session._ledger.arena.add_row("syncs", key(number), 8)
+        for _ in range(3):
+            torch.ones(1).erf()
+    report = document.build(session.snapshot())
+    assert calls(session, op="other") == 6 and report["dropped"]["rows"] > 0
+    assert "ran out of room" in summary(report)
+    assert sample(session.scrape(), "obsrt_dropped_total", what="rows") > 0
+
+
+def test_steps_whose_record_is_overwritten_are_counted_and_said():
+    with obsrt.start(port=None, probe="native") as session:
+        for _ in range(arena.STEP_SLOTS + 100):
+            with obsrt.step():
+                pass
+    report = document.build(session.snapshot())
+    assert (report["steps"], report["dropped"]["steps"]) == (arena.STEP_SLOTS + 100, 100)
+    assert "100 steps are counted, but missing from the history" in summary(report)

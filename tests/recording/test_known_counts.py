@@ -43,19 +43,20 @@ def test_a_scalar_tensor_that_is_asked_for_is_made_on_the_device(gpu):
     ("statement", "syncs"),
     [
         ("torch.equal(row, row + 1)", 1),
-        ("ids.bincount()", 1),
-        ("ids.repeat_interleave(lengths)", 1),
+        ("ids.bincount()", 2),
+        ("ids.repeat_interleave(lengths)", 2),
         ("ids.repeat_interleave(lengths, output_size=4)", 0),
     ],
 )
-def test_an_op_whose_reads_a_dispatch_mode_hides_counts_once(probe, gpu, statement, syncs):
+def test_a_dispatch_mode_hides_no_read_inside_an_op(probe, gpu, statement, syncs):
     names = vars(Given(gpu))
 
     def run():
         with FlopCounterMode(display=False):
             exec(statement, names)
 
-    assert count(run, probe).syncs == syncs
+    # The Python probe sees only the op, and counts it once.
+    assert count(run, probe).syncs == (syncs if probe == "native" else min(syncs, 1))
 
 
 def test_the_summary_says_where_simulated_counts_come_from(watch, kind, gpu):

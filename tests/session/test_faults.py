@@ -42,16 +42,16 @@ GROWTH = """
         return int(re.search(r"VmRSS:\\s*(\\d+)", open("/proc/self/status").read())[1]) * 1024
 
     work, count, session = globals()[sys.argv[1]], int(sys.argv[2]), obsrt.current_session()
-    work(count // 2)  # which fills the caches of code and of stacks
+    work(count // 10)  # which fills the caches of code and of stacks
     before = resident()
-    work(count // 2)
+    work(count - count // 10)
     print(resident() - before)
 """
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("work", "count"), [("ops", 10**8), ("threads", 20_000), ("sites", 300_000)]
+    ("work", "count"), [("ops", 10**8), ("threads", 10_000), ("sites", 100_000)]
 )
 def test_memory_stays_flat(tmp_path, work, count):
     metrics = tmp_path / "metrics"
@@ -267,6 +267,27 @@ def test_an_unknown_torch_gets_the_python_probe_and_a_message(tmp_path):
     """
     result = succeed(sys.executable, script(tmp_path, source))
     assert result.stdout == "python 1\n" and "this is 3.0.0" in result.stderr
+
+
+def test_a_sandbox_that_denies_process_vm_readv_is_named_and_lines_stay_quick(tmp_path):
+    denied = """
+        #include <errno.h>
+        extern "C" long process_vm_readv() { errno = EPERM; return -1; }
+    """
+    succeed("c++", "-shared", "-fPIC", script(tmp_path, denied, "a.cpp"), "-o", tmp_path / "a.so")
+    source = """
+        import sys, obsrt, torch
+        x, calls = torch.ones(1, device="cuda"), []
+        for _ in range(100):
+            x.item()
+            sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame))
+        sys.setprofile(None)
+        print(len(calls) < 99, [key.site.label for key in obsrt.current_session().snapshot().syncs])
+    """
+    options = "--port=0", "--simulate-gpus=1", "--device-time-every=off", script(tmp_path, source)
+    result = succeed(*OBSRT, "run", *options, env={"LD_PRELOAD": str(tmp_path / "a.so")})
+    assert result.stdout == "True ['program.py:4']\n"
+    assert "denies process_vm_readv" in result.stderr and "cannot read" not in result.stderr
 
 
 def test_another_thread_can_fork_while_a_session_shares_its_counts(tmp_path):

@@ -10,6 +10,7 @@ from obsrt.base.errors import ObsrtError
 from obsrt.record import keys as k
 from obsrt.record.figures import Histogram, Sampled, Tally
 from obsrt.record.history import SlowStep, Steps
+from obsrt.record.keys import ACTIVITIES
 from obsrt.record.snapshot import Snapshot
 from obsrt.views.report import document, history
 from obsrt.views.report.merging import merged
@@ -233,5 +234,7 @@ def test_256_ranks_of_long_history_fit_the_file_and_lose_no_step(tmp_path):
     last = [each for each in entries if each["rank"] == "255"]
     assert [each["steps"] for each in last if each["thread"] == 2] == [1, 1, 1]
     assert sum(each["steps"] for each in last) == 853
-    assert sum(each["phases"]["forward"] for each in last) == pytest.approx(850 * 8 / 3000)
+    assert sum(each["phases"]["forward"] for each in last) == pytest.approx(
+        850 * len(ACTIVITIES) / 3000
+    )
     assert [each["first"] for each in last[-30:]] == list(range(821, 851))

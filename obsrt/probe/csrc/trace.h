@@ -37,7 +37,7 @@ inline bool is_due(Arena& arena) {
   if (!thread.is_current()) return;
   std::lock_guard lock(shared.mutex);
   own::String place = R"("",0)";
-  if (kind != "step" && kind != "phase" && !thread.arena->trace().dropped) {
+  if (kind != "step" && kind != "phase" && kind != "obsrt" && !thread.arena->trace().dropped) {
     for (const stacks::Frame& frame : shared.reader.read(frames::this_thread())) {
       auto holds_it = [&](const std::string& each) { return frame.code->file.starts_with(each); };
       if (std::ranges::any_of(shared.own_directories, holds_it)) continue;
@@ -56,8 +56,8 @@ inline bool is_due(Arena& arena) {
   if (!is_on) [[likely]]
     return;
   const Operator* op = thread.running;
-  write(thread, kActivityNames[kind], op ? op->name : kActivityNames[kind], start,
-        op ? thread.detail.last_module : nullptr, end ? end : ticks());
+  write(thread, kActivityNames[kind], op && kind != kInObsrt ? op->name : kActivityNames[kind],
+        start, op ? thread.detail.last_module : nullptr, end ? end : ticks());
 }
 
 }  // namespace obsrt::trace

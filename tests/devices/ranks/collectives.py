@@ -140,7 +140,7 @@ def what_nccl_refuses():
         with pytest.raises(RuntimeError, match="No backend type associated with device type cpu"):
             dist.all_reduce(torch.ones(2))
     with pytest.raises(ValueError, match="must be CUDA"):
-        dist.all_gather([mine(), mine()], torch.ones(2))
+        dist.all_gather([torch.ones(2), torch.ones(2)], mine())
     with pytest.raises(ValueError, match="contiguous"):
         dist.all_reduce(on_gpu(1, 2, 3)[::2])
     with pytest.raises(TypeError, match="int16"):
