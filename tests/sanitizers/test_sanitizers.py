@@ -10,7 +10,9 @@ TESTS = [
     *"tests/events tests/placement tests/probe/test_counting.py".split(),
     *"tests/probe/test_transparency.py tests/devices/test_simulation.py".split(),
     *"tests/runtime/test_executors.py tests/probe/test_frames.py tests/record".split(),
-    "tests/diagnosis/test_anatomy.py",
+    *(f"tests/diagnosis/test_{x}.py" for x in ("anatomy", "numerics", "memory_growth")),
+    # With growth, a search of the heap, a trace, a stall and its stacks.
+    "tests/probe/test_reactions.py::test_every_reaction_leaves_the_output_as_it_is[0]",
     "tests/session/test_faults.py::test_threads_start_and_stop_sessions_while_others_run_ops",
 ]
 
@@ -25,7 +27,7 @@ def test_the_cpp_is_clean(tmp_path, sanitizer, runtime):
         assert f"lib{runtime}" in succeed("readelf", "-d", library).stdout
     names = (f"lib{runtime}.so", "libstdc++.so")  # the second, for it to intercept exceptions
     preloaded = [succeed("g++", f"-print-file-name={name}").stdout.strip() for name in names]
-    log = f"log_path={tmp_path}/report"
+    log = f"log_path={tmp_path}/report allocator_may_return_null=1"
     env = {
         **build,
         "LD_PRELOAD": " ".join(preloaded),
@@ -36,6 +38,7 @@ def test_the_cpp_is_clean(tmp_path, sanitizer, runtime):
     fixed_addresses = ["setarch", platform.machine(), "-R"]  # which the runtimes expect
     # The thread sanitizer lets no forked child start a thread, as each watched one does.
     chosen = "not (python or loader or fork)" if sanitizer == "thread" else "not python"
+    chosen += " and not (dtensors or another_rank or on_the_host or own_time)"  # whole jobs
     pytest_run = [sys.executable, "-m", "pytest", "-q", "-k", chosen, "-m", "not slow", *TESTS]
     result = run(*fixed_addresses, *pytest_run, env=env, cwd=ROOT)
     reports = "".join(each.read_text() for each in tmp_path.glob("report*"))
