@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from obsrt.base.text import size
 from obsrt.diagnosis.finding import Finding
-from obsrt.diagnosis.memory import growth_findings, largest, named
+from obsrt.diagnosis.memory import devices_of, growth_findings, largest, named, trend
 from obsrt.diagnosis.run import Run, counted
 from obsrt.record.keys import UNKNOWN_SITE, OutOfMemoryKey, Site
 
@@ -26,20 +26,29 @@ def out_of_memory_findings(run: Run) -> Iterator[Finding]:
     for device in sorted({key.device for key in errors}):
         rows = {key: row for key, row in errors.items() if key.device == device}
         last = max(rows, key=lambda key: (key.step, rows[key].bytes / rows[key].calls))
-        yield _error(last, sum(row.calls for row in rows.values()), growing, run.steps > 0)
+        cause = growing if _may_follow_from_growth(run, last) else None
+        yield _error(last, sum(row.calls for row in rows.values()), cause, run.steps > 0)
     for kill in run.snapshot.kills:
         steps = f", after {counted(run.steps, 'step')}" if run.steps else ""
+        files = ", with mapped files," * (kill.resident > kill.limit)
         yield Finding(
             "out_of_memory",
             "The kernel killed a process for want of memory",
             growing.site if growing else UNKNOWN_SITE,
-            f"it last held {size(kill.resident)} of the host's {size(kill.limit)}{steps}",
+            f"it last held {size(kill.resident)}{files} of the host's {size(kill.limit)}{steps}",
             "Memory had been growing with each step."
             if growing
             else "That was up to a second before its end. Raise the job's limit, or use fewer "
             "loader workers or a smaller batch.",
             0.0,
         )
+
+
+def _may_follow_from_growth(run: Run, key: OutOfMemoryKey) -> bool:
+    """Not if the program caught it before the growth began, or if no device could have met it."""
+    place = devices_of(run.snapshot).get(key.device)
+    rise = None if place is None else trend(run.history, place)
+    return bool(rise and rise.since <= key.step) and not key.requested > key.capacity > 0
 
 
 def _error(key: OutOfMemoryKey, times: int, growing: Finding | None, has_steps: bool) -> Finding:

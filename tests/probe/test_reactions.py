@@ -34,7 +34,7 @@ def test_every_reaction_leaves_the_output_as_it_is(tmp_path, seed):
         assert it.findings() == []
     report = json.loads((tmp_path / "report.json").read_text())
     found = {each["kind"]: each["source"] for each in report["findings"]}
-    assert "kept.append" in found["memory_growth"] and "out_of_memory" in found
+    assert "kept.append" in found["memory_growth"] and "2**55" in found["out_of_memory"]
     assert any(each["backward_seconds"] for each in report["anatomy"]["modules"])
     assert "aten::softmax" in (tmp_path / "trace.json").read_text()
 
