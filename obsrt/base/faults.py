@@ -41,7 +41,8 @@ def _code_of(handler: Any) -> object:
 
 def _was_sent(error: BaseException) -> bool:
     """`PyThreadState_SetAsyncExc` takes a class, and raises it where no statement does."""
-    if error.args or isinstance(error, MemoryError | StopIteration) or not error.__traceback__:
+    is_from_c = isinstance(error, MemoryError | StopIteration | SystemExit)
+    if error.args or is_from_c or not error.__traceback__:
         return False
     last = error.__traceback__
     while last.tb_next:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from importlib.metadata import EntryPoint, entry_points
 from typing import Any, NamedTuple
 
+from obsrt.base.faults import pass_on
 from obsrt.base.messages import say
 from obsrt.base.text import printable
 from obsrt.config.settings import Settings
@@ -86,6 +87,7 @@ def _once(name: str, load: Callable[[], Plugin], again_if_broken: bool = False) 
             _loaded[name] = load()
         except (Exception, SystemExit) as error:
             _loaded[name] = Plugin(name, error=f"{type(error).__name__}: {error}")
+            pass_on(error)
             say(printable(f"warning: skipping the plugin {name}: {_loaded[name].error}"))
         return _loaded[name]
 

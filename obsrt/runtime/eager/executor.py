@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from obsrt.base.errors import ConfigError
+from obsrt.base.faults import pass_on
 from obsrt.events.listeners import listeners
 from obsrt.record import sites
 from obsrt.runtime.eager import moments, state
@@ -103,8 +104,10 @@ class Executor:
         try:
             outcome.set_result(work())
         except BaseException as cause:
-            if not (state.thread.is_executor or isinstance(cause, Exception)):
-                raise
+            if not state.thread.is_executor:
+                pass_on(cause)
+                if not isinstance(cause, Exception):
+                    raise
             failure = origin_of(cause) or Failure(outcome.op, outcome.site, str(cause), cause)
             self._failure = self._failure or failure
             outcome.fail(failure)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from torch import fx
 
+from obsrt.base.faults import pass_on
 from obsrt.base.messages import say_once
 from obsrt.base.text import printable
 from obsrt.io.plugins import registry
@@ -60,6 +61,7 @@ def _apply(
             raise ValueError("it changed the number of the graph's inputs or outputs")
         check(trial)
     except (Exception, SystemExit) as error:
+        pass_on(error)
         text = f"warning: skipping the optimizer of the plugin {optimizer.plugin}: {error!r}"
         say_once(printable(text), topic=f"optimizer {optimizer.plugin}")
         return module
