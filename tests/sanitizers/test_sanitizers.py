@@ -39,6 +39,7 @@ def test_the_cpp_is_clean(tmp_path, sanitizer, runtime):
     # The thread sanitizer lets no forked child start a thread, as each watched one does.
     chosen = "not (python or loader or fork)" if sanitizer == "thread" else "not python"
     chosen += " and not (dtensors or another_rank or on_the_host or own_time)"  # whole jobs
+    chosen += " and not greenlet"  # which copies whole stacks, with the sanitizer's guards in them
     pytest_run = [sys.executable, "-m", "pytest", "-q", "-k", chosen, "-m", "not slow", *TESTS]
     result = run(*fixed_addresses, *pytest_run, env=env, cwd=ROOT)
     reports = "".join(each.read_text() for each in tmp_path.glob("report*"))
