@@ -15,9 +15,9 @@ from prometheus_client import Histogram
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import obsrt
+from obsrt.base.config import load_settings
 from obsrt.base.text import duration
-from obsrt.config.loading import load_settings
-from obsrt.hub.address import Role
+from obsrt.hub.link.address import Role
 
 # A session is slower for its first 0.1 s, which a program pays once and a round would pay anew.
 SETTLING_SECONDS = 0.25

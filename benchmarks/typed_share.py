@@ -6,8 +6,8 @@ import torch
 import workloads
 
 import obsrt
-from obsrt.probe import keys
-from obsrt.probe.python import PythonProbe
+from obsrt.agent.probe import keys
+from obsrt.agent.probe.python import PythonProbe
 
 
 def calls_of(unit):

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from obsrt.config.settings import DECLARATIONS, as_text
+from obsrt.base.settings import DECLARATIONS, as_text
 from obsrt.views.metrics.catalogue import CATALOGUE
 
 DOCS = Path(__file__).parent

@@ -23,10 +23,13 @@ from obsrt.base.version import __version__
 
 # Loaded on first use, because every pytest run imports this package for its plugin.
 if TYPE_CHECKING:
+    from obsrt.agent.devices.device_name import DeviceName
+    from obsrt.agent.placement.policies import policy
+    from obsrt.api.guards import allow, guard
+    from obsrt.api.marks import step
+    from obsrt.api.session import Session, start
     from obsrt.cli.magic import load_ipython_extension as load_ipython_extension
-    from obsrt.devices.device_name import DeviceName
     from obsrt.io.plugins.loading import load_op_library, load_plugin, loaded_plugins
-    from obsrt.placement.policies import policy
     from obsrt.record.running import current_session
     from obsrt.record.snapshot import Snapshot
     from obsrt.runtime.checkpoint import CheckpointReader
@@ -42,12 +45,9 @@ if TYPE_CHECKING:
     from obsrt.runtime.graph.builder import Graph
     from obsrt.runtime.graph.functions import Function, function
     from obsrt.runtime.graph.sessions import GraphSession
-    from obsrt.session.guards import allow, guard
-    from obsrt.session.marks import step
-    from obsrt.session.session import Session, start
 
 _HOMES = {
-    "DeviceName": "devices.device_name",
+    "DeviceName": "agent.devices.device_name",
     "Context": "runtime.eager.context",
     "CustomDevice": "runtime.eager.custom",
     "Executor": "runtime.eager.executor",
@@ -63,12 +63,12 @@ _HOMES = {
     "GraphSession": "runtime.graph.sessions",
     "CheckpointReader": "runtime.checkpoint",
     **dict.fromkeys(["load_op_library", "load_plugin", "loaded_plugins"], "io.plugins.loading"),
-    **dict.fromkeys(["allow", "guard"], "session.guards"),
-    **dict.fromkeys(["Session", "start"], "session.session"),
-    "step": "session.marks",
+    **dict.fromkeys(["allow", "guard"], "api.guards"),
+    **dict.fromkeys(["Session", "start"], "api.session"),
+    "step": "api.marks",
     "current_session": "record.running",
     "load_ipython_extension": "cli.magic",  # not in __all__, since it needs IPython
-    "policy": "placement.policies",
+    "policy": "agent.placement.policies",
     "Snapshot": "record.snapshot",
 }
 

@@ -10,7 +10,7 @@ from finding import STEPS
 from processes import ENVIRONMENT
 
 import obsrt
-from obsrt.diagnosis.findings import findings
+from obsrt.analysis.findings import findings
 
 # A shell ignores Ctrl-C for what it runs in the background, and the tests' programs inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

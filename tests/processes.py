@@ -17,7 +17,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from obsrt.config.settings import Settings
+from obsrt.base.settings import Settings
 
 ROOT = Path(__file__).parent.parent
 OBSRT = [sys.executable, "-m", "obsrt"]

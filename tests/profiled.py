@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import obsrt
-from obsrt.diagnosis.anatomy import anatomy
+from obsrt.analysis.anatomy import anatomy
 
 MARK = "module "
 

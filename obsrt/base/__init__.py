@@ -1,1 +1,1 @@
-"""What every layer uses: errors, messages, patching, and the build cache."""
+"""What both halves use: settings, errors, messages, patching, and the build cache."""

@@ -32,8 +32,8 @@ class Target(NamedTuple):
     sources: Path
 
 
-PROBE = Target("probe", "the native probe", _PACKAGE / "probe" / "csrc")
-SIMULATOR = Target("sim", "the simulated GPUs", _PACKAGE / "devices" / "sim" / "csrc")
+PROBE = Target("probe", "the native probe", _PACKAGE / "agent" / "probe" / "csrc")
+SIMULATOR = Target("sim", "the simulated GPUs", _PACKAGE / "sim" / "csrc")
 
 
 class Compiler(NamedTuple):

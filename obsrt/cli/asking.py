@@ -5,7 +5,7 @@ from http import HTTPStatus
 from typing import Any
 
 from obsrt.base.errors import ObsrtError
-from obsrt.config.settings import Settings
+from obsrt.base.settings import Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def post(args: argparse.Namespace, path: str, body: object, what: str, **limits: Any) -> bytes:
     from obsrt.base.client import RefusedError, base_url, request
-    from obsrt.hub.access import read_token
+    from obsrt.hub.serve.access import read_token
 
     url = base_url(args.url).removesuffix("/metrics")
     token = args.token_file and read_token(args.token_file)

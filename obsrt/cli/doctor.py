@@ -9,10 +9,10 @@ from collections.abc import Callable
 from obsrt.base.build import PROBE, SIMULATOR, Target, ensure_built, find_compiler
 from obsrt.base.errors import ObsrtError
 from obsrt.base.installed import find_torch
+from obsrt.base.listening import listen_as_set, url_of
+from obsrt.base.settings import Settings
 from obsrt.base.version import __version__
 from obsrt.cli.options import add_settings, settings_from
-from obsrt.config.settings import Settings
-from obsrt.hub.listening import listen_as_set, url_of
 from obsrt.io.plugins.loading import loaded_plugins
 
 

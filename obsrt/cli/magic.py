@@ -12,16 +12,16 @@ from IPython.core.error import UsageError
 from IPython.core.magic import output_can_be_silenced
 from IPython.display import display
 
+from obsrt import sim
+from obsrt.agent.placement.policies import policy
+from obsrt.api.session import Session
+from obsrt.api.span import Span
 from obsrt.base.errors import ObsrtError
 from obsrt.base.messages import say_once
+from obsrt.base.settings import DECLARATIONS, Settings
 from obsrt.cli.options import Parser, add_settings, settings_from
-from obsrt.config.settings import DECLARATIONS, Settings
-from obsrt.devices import sim
-from obsrt.placement.policies import policy
 from obsrt.record import running
 from obsrt.record.snapshot import Snapshot
-from obsrt.session.session import Session
-from obsrt.session.span import Span
 from obsrt.views.report.display import Report
 
 _SETTINGS = ("policy", "simulate_gpus", "simulate_memory", "probe", "anatomy", "report")

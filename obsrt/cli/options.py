@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from obsrt.base.config import CONFIG_VARIABLE, load_settings
+from obsrt.base.settings import DECLARATIONS, Settings
 from obsrt.base.text import nearest
-from obsrt.config.loading import CONFIG_VARIABLE, load_settings
-from obsrt.config.settings import DECLARATIONS, Settings
 
 
 class Parser(argparse.ArgumentParser):

@@ -2,9 +2,9 @@
 
 import argparse
 
+from obsrt.api.launch import launch
 from obsrt.base.errors import ConfigError
 from obsrt.cli.options import add_settings, settings_from
-from obsrt.session.launch import launch
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

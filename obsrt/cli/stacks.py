@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from obsrt.hub.stack_taking import STACKS_PATH
+    from obsrt.hub.serve.stack_taking import STACKS_PATH
 
     answer = asking.post(args, STACKS_PATH, {}, "stacks")
     try:

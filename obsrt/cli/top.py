@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from obsrt.base.errors import ObsrtError
-from obsrt.config.settings import Settings
+from obsrt.base.settings import Settings
 
 _REFRESH_SECONDS = 1
 _PIPED_ROWS, _PIPED_WIDTH = 20, 100
@@ -30,8 +30,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from obsrt.base.client import base_url, request_json
-    from obsrt.hub.access import read_token
-    from obsrt.hub.routes import DATA_PATH, LAST_PATH
+    from obsrt.hub.serve.access import read_token
+    from obsrt.hub.serve.routes import DATA_PATH, LAST_PATH
     from obsrt.views.live.terminal import screen
 
     url = base_url(args.url).removesuffix("/metrics")

@@ -57,7 +57,7 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _ask(args: argparse.Namespace) -> bytes:
-    from obsrt.hub.tracing import MAX_EVENT_BYTES, MAX_SECONDS, MAX_STEPS, TRACE_PATH
+    from obsrt.hub.serve.tracing import MAX_EVENT_BYTES, MAX_SECONDS, MAX_STEPS, TRACE_PATH
 
     for name, most in (("steps", MAX_STEPS), ("timeout", MAX_SECONDS)):
         if not 1 <= getattr(args, name) <= most:

@@ -2,8 +2,8 @@
 
 import argparse
 
+from obsrt.base.settings import CLUSTER_ADDRESS
 from obsrt.cli.options import add_settings, settings_from
-from obsrt.config.settings import CLUSTER_ADDRESS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from obsrt.session.session import Session
+    from obsrt.api.session import Session
 
     with Session(settings_from(args, port=0)):
         from obsrt.runtime.remote.worker import serve

@@ -1,10 +1,10 @@
 """Is the program healthy, and what is worst?"""
 
+from obsrt.analysis.host import STARVED_SHARE
 from obsrt.dashboards import queries as q
 from obsrt.dashboards import rules, shared, thresholds
 from obsrt.dashboards.board import Board
 from obsrt.dashboards.panels import Box, Column, Mark, graph, stat, table
-from obsrt.diagnosis.host import STARVED_SHARE
 from obsrt.views.metrics.catalogue import METRICS
 
 _WAITING = q.rate(METRICS["data_wait_seconds_total"], by="instance, run, rank")

@@ -10,8 +10,8 @@ from typing import Any
 
 from obsrt.base.faults import pass_on
 from obsrt.base.messages import say
+from obsrt.base.settings import Settings
 from obsrt.base.text import scheme_of
-from obsrt.config.settings import Settings
 from obsrt.io import files
 from obsrt.record.snapshot import Snapshot
 

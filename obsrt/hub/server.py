@@ -13,16 +13,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from obsrt.base.listening import url_of
 from obsrt.base.messages import harmless, say_once
-from obsrt.config.settings import Settings
-from obsrt.hub import wire
-from obsrt.hub.farewell import Farewell
-from obsrt.hub.launchers import Seat
-from obsrt.hub.listening import url_of
+from obsrt.base.settings import Settings
+from obsrt.hub.collect.processes import Processes, start_of
+from obsrt.hub.collect.stalls import Stalls
+from obsrt.hub.collect.start_up import StartUp
+from obsrt.hub.link import wire
+from obsrt.hub.link.launchers import Seat
 from obsrt.hub.outputs import import_writers, write_draft, write_outputs
-from obsrt.hub.processes import Processes, start_of
-from obsrt.hub.stalls import Stalls
-from obsrt.hub.start_up import StartUp
+from obsrt.hub.serve.farewell import Farewell
 from obsrt.record import rows, sources
 from obsrt.record.keys import MAX_RANKS, Build
 from obsrt.record.snapshot import Snapshot
@@ -86,12 +86,12 @@ class Hub:
                     buried = time.monotonic()
 
     def _serve(self, listener: socket.socket) -> None:
-        from obsrt.hub import routes as page
-        from obsrt.hub.access import read_access
-        from obsrt.hub.discovery import announced
-        from obsrt.hub.endpoint import Action, Endpoint, Route
-        from obsrt.hub.stack_taking import STACKS_PATH, StackTaker
-        from obsrt.hub.tracing import TRACE_PATH, Tracer
+        from obsrt.hub.serve import routes as page
+        from obsrt.hub.serve.access import read_access
+        from obsrt.hub.serve.discovery import announced
+        from obsrt.hub.serve.endpoint import Action, Endpoint, Route
+        from obsrt.hub.serve.stack_taking import STACKS_PATH, StackTaker
+        from obsrt.hub.serve.tracing import TRACE_PATH, Tracer
 
         metrics = Route("text/plain; version=0.0.4; charset=utf-8", self._scrape)
         live = page.routes(self._snapshot, self._describe_job, self._farewell.wait)

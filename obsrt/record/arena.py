@@ -1,4 +1,4 @@
-"""A block of counters that one process writes and another may read. probe/csrc/arena.h writes too.
+"""A block of counters that one process writes and another may read. csrc/arena.h writes too.
 
     regions  where this process has mapped the last three parts. Only this part is not shared.
     header   int64s: bytes of keys in use, counters in use, the picoseconds that the probe adds to

@@ -28,7 +28,7 @@ _OBSRT = ACTIVITIES.index("obsrt")
 
 
 class Steps(NamedTuple):
-    """One step of one thread, or the sum of several in a row. probe/csrc/steps.h writes them."""
+    """One step of one thread, or the sum of several in a row. csrc/steps.h writes them."""
 
     thread: int  # as the kernel numbers it
     first: int  # the number of the first step, from 1

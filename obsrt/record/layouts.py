@@ -1,6 +1,6 @@
 """The kinds of row: how each is written into an arena's counters, and read from them.
 
-probe/csrc/rows.h writes the same layouts. Times are in nanoseconds.
+agent/probe/csrc/rows.h writes the same layouts. Times are in nanoseconds.
 """
 
 import bisect
@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from obsrt.config.settings import MAX_BUCKETS, Settings
+from obsrt.base.settings import MAX_BUCKETS, Settings
 from obsrt.record.arena import NANOSECONDS, Arena
 from obsrt.record.figures import Histogram, Lasted, PassTally, Sampled, Tally, Waiting
 

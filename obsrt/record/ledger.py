@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from obsrt.config.settings import Settings
+from obsrt.base.settings import Settings
 from obsrt.record.arena import Arena
 from obsrt.record.layouts import lock
 from obsrt.record.snapshot import TABLES

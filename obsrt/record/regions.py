@@ -1,6 +1,6 @@
 """The parts of an arena that are mapped as they fill, so that they take little address space.
 
-`Region` in probe/csrc/arena.h does the same.
+`Region` in agent/probe/csrc/arena.h does the same.
 """
 
 import ctypes

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from obsrt.config.settings import Settings
+from obsrt.base.settings import Settings
 from obsrt.record.arena import DROPPED_ROWS, NANOSECONDS, OTHER_OPS, Arena
 from obsrt.record.history import SlowStep, Steps
 from obsrt.record.keys import OTHER, Build, DroppedKey, OpKey

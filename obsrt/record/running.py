@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from obsrt.config.loading import load_settings
-from obsrt.config.settings import Settings
+from obsrt.base.config import load_settings
+from obsrt.base.settings import Settings
 from obsrt.record.ledger import Ledger, nobodys_ledger
 
 if TYPE_CHECKING:
-    from obsrt.session.session import Session
-    from obsrt.session.wiring import Watch
+    from obsrt.agent.wiring import Watch
+    from obsrt.api.session import Session
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Where a process's threads are, as probe/csrc/witness.cpp writes it on the arena's board.
+"""Where a process's threads are, as csrc/witness.cpp writes it on the arena's board.
 
     header   int64s: the number of the latest request, and the pages written
     2 pages  int64s: the request that it answers, its time, the bytes in use; then a line of JSON

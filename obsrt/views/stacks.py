@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from obsrt.analysis.sighting import Sighting, collective_named, named
 from obsrt.base.text import duration, printable
-from obsrt.diagnosis.sighting import Sighting, collective_named, named
 from obsrt.record import sites
 from obsrt.record.keys import Site
 from obsrt.record.whereabouts import GAP, Thread
@@ -24,7 +24,7 @@ def stacks(processes: Sequence[Sighting]) -> list[str]:
     alike: dict[object, list[_Seen]] = defaultdict(list)
     for process in processes:
         for thread in process.threads:
-            if not any(frame.file == f"{_PACKAGE}hooks/gauges.py" for frame in thread.frames):
+            if not any(frame.file == f"{_PACKAGE}agent/hooks/gauges.py" for frame in thread.frames):
                 alike[thread.role, _programs(thread)].append((process, thread))
     lines = []
     for own in sorted(alike.values(), key=lambda own: min(map(_importance, own))):

@@ -2,8 +2,8 @@
 
 import textwrap
 
+from obsrt.analysis.finding import Finding
 from obsrt.base.text import printable
-from obsrt.diagnosis.finding import Finding
 from obsrt.record import sites
 
 _WIDTH = 98

@@ -9,7 +9,7 @@ from processes import OBSRT, run, script, succeed
 
 import obsrt
 from obsrt.base.build import PROBE, Target, ensure_built
-from obsrt.config.loading import load_settings
+from obsrt.base.config import load_settings
 
 NO_COMPILER = {"CXX": "no-such-compiler"}
 

@@ -10,7 +10,7 @@ import pytest
 from counts import label_values, ops_in
 from processes import OBSRT, TORCHRUN, background, free_port, run, script, succeed
 
-from obsrt.hub import launchers
+from obsrt.hub.link import launchers
 
 ONE_OP = "import torch; torch.ones(1).erf()"
 ON_PATH = {"PATH": f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"}
@@ -220,9 +220,9 @@ def test_files_of_one_name_are_told_apart_with_no_home_directory(tmp_path):
 @pytest.mark.parametrize(
     "part",
     [
-        "obsrt.hooks.threads.call_on_other_threads",
-        "obsrt.session.wiring.watch_synchronize",
-        "obsrt.hooks.steps.StepTimer.watch_optimizers",
+        "obsrt.agent.hooks.threads.call_on_other_threads",
+        "obsrt.agent.wiring.watch_synchronize",
+        "obsrt.agent.hooks.steps.StepTimer.watch_optimizers",
     ],
 )
 def test_a_start_that_fails_midway_leaves_the_program_unwatched(

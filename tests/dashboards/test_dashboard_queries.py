@@ -12,8 +12,8 @@ from grafana import BOARDS, TARGETS, check_panels, choices, filled, look, query_
 from processes import OBSRT, ROOT, announced_port, background, prometheus, wait_for
 
 import obsrt
-from obsrt.hub.endpoint import Endpoint, Route
-from obsrt.hub.listening import listen
+from obsrt.base.listening import listen
+from obsrt.hub.serve.endpoint import Endpoint, Route
 from obsrt.record.keys import OpKey
 from obsrt.views.metrics.collector import render
 

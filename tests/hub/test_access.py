@@ -14,8 +14,8 @@ from playwright.sync_api import expect
 from processes import as_nobody, get, script
 
 import obsrt
-from obsrt.hub.endpoint import Access, Action, Endpoint, Route, _Handler
-from obsrt.hub.listening import listen
+from obsrt.base.listening import listen
+from obsrt.hub.serve.endpoint import Access, Action, Endpoint, Route, _Handler
 
 TOKEN = "s3:cret"
 JSON = {"Content-Type": "application/json"}

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from obsrt.hub.kills import Kills
-from obsrt.hub.launchers import Seat
-from obsrt.hub.processes import Processes
+from obsrt.hub.collect.kills import Kills
+from obsrt.hub.collect.processes import Processes
+from obsrt.hub.link.launchers import Seat
 
 MIB = 2**20
 

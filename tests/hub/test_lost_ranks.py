@@ -43,7 +43,9 @@ def test_whichever_ranks_are_watched(tmp_path, ranks, request):
         assert files_of(tmp_path, *command) == ranks
 
 
-@pytest.mark.parametrize("moment", ["obsrt.hub.outputs._write", "obsrt.hub.member.Member.leave"])
+@pytest.mark.parametrize(
+    "moment", ["obsrt.hub.outputs._write", "obsrt.hub.link.member.Member.leave"]
+)
 def test_a_sigterm_on_the_way_out_waits_for_the_files(tmp_path, moment):
     source = f"""
         import os, signal, torch, unittest.mock

@@ -21,9 +21,9 @@ from processes import (
     wait_for,
 )
 
-from obsrt.config.settings import Settings
-from obsrt.hub import processes
-from obsrt.hub.launchers import Seat
+from obsrt.base.settings import Settings
+from obsrt.hub.collect import processes
+from obsrt.hub.link.launchers import Seat
 from obsrt.record.arena import Arena
 from obsrt.record.keys import MAX_SITE_ROWS, OTHER_SITE, Site, SyncKey
 from obsrt.record.ledger import Ledger

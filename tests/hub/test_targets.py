@@ -25,8 +25,8 @@ from processes import (
 )
 
 import obsrt
-from obsrt.config.settings import Settings
-from obsrt.hub.discovery import announced
+from obsrt.base.settings import Settings
+from obsrt.hub.serve.discovery import announced
 
 
 @pytest.fixture

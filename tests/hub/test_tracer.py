@@ -7,9 +7,9 @@ import time
 import pytest
 from processes import wait_for
 
-from obsrt.hub import tracing
-from obsrt.hub.endpoint import DeclinedError
-from obsrt.hub.processes import Living
+from obsrt.hub.collect.processes import Living
+from obsrt.hub.serve import tracing
+from obsrt.hub.serve.endpoint import DeclinedError
 from obsrt.record.arena import TraceEvent
 
 

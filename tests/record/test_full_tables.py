@@ -6,9 +6,9 @@ import torch
 from counts import calls, line, sample, total
 
 import obsrt
-from obsrt.config.settings import Settings
-from obsrt.hub.launchers import Seat
-from obsrt.hub.processes import Processes
+from obsrt.base.settings import Settings
+from obsrt.hub.collect.processes import Processes
+from obsrt.hub.link.launchers import Seat
 from obsrt.record import arena
 from obsrt.record.keys import MAX_SITE_ROWS, OTHER_SITE, Site, SyncKey
 from obsrt.record.ledger import Ledger

@@ -9,8 +9,8 @@ from observing import Seen
 from samples import Prepare, samples_of
 
 import obsrt
-from obsrt.devices.cuda_kernels import KERNELS, kernels_of
-from obsrt.events.transfers import SYNCING_OPS
+from obsrt.agent.events.transfers import SYNCING_OPS
+from obsrt.base.cuda_kernels import KERNELS, kernels_of
 
 # These wait once and copy nothing. The others count as one sync, whatever goes on inside them.
 _EXACT = ("aten::_local_scalar_dense", "aten::nonzero", "aten::masked_select")

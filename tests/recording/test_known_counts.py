@@ -11,7 +11,7 @@ from samples import samples_of
 from torch.utils.flop_counter import FlopCounterMode
 
 import obsrt
-from obsrt.devices.cuda_kernels import kernels_of
+from obsrt.base.cuda_kernels import kernels_of
 from obsrt.views.report.summary import notes
 
 

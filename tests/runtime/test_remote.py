@@ -20,7 +20,7 @@ from processes import OBSRT, ROOT, announced_port, background, free_port, get, r
 from workers import cluster
 
 import obsrt
-from obsrt.config.settings import Settings
+from obsrt.base.settings import Settings
 from obsrt.runtime.remote import transport
 from obsrt.runtime.remote.secret import Secret
 

@@ -7,13 +7,13 @@ import pytest
 from processes import ENVIRONMENT, ROOT, run, succeed
 
 TESTS = [
-    *"tests/events tests/placement tests/probe/test_counting.py".split(),
-    *"tests/probe/test_transparency.py tests/devices/test_simulation.py".split(),
-    *"tests/runtime/test_executors.py tests/probe/test_frames.py tests/record".split(),
-    *(f"tests/diagnosis/test_{x}.py" for x in ("anatomy", "numerics", "memory_growth")),
+    *"tests/agent/events tests/agent/placement tests/agent/probe/test_counting.py".split(),
+    *"tests/agent/probe/test_transparency.py tests/sim/test_simulation.py".split(),
+    *"tests/runtime/test_executors.py tests/agent/probe/test_frames.py tests/record".split(),
+    *(f"tests/analysis/test_{x}.py" for x in ("anatomy", "numerics", "memory_growth")),
     # With growth, a search of the heap, a trace, a stall and its stacks.
-    "tests/probe/test_reactions.py::test_every_reaction_leaves_the_output_as_it_is[0]",
-    "tests/session/test_faults.py::test_threads_start_and_stop_sessions_while_others_run_ops",
+    "tests/agent/probe/test_reactions.py::test_every_reaction_leaves_the_output_as_it_is[0]",
+    "tests/api/test_faults.py::test_threads_start_and_stop_sessions_while_others_run_ops",
 ]
 
 

@@ -10,8 +10,8 @@ import pytest
 from playwright.sync_api import expect
 from processes import OBSRT, succeed
 
-from obsrt.hub.endpoint import Endpoint
-from obsrt.hub.routes import routes
+from obsrt.hub.serve.endpoint import Endpoint
+from obsrt.hub.serve.routes import routes
 from obsrt.record import keys as k
 from obsrt.record.figures import Histogram, Sampled, Tally
 from obsrt.record.history import SlowStep, Steps

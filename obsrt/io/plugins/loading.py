@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from obsrt.base.faults import pass_on
 from obsrt.base.messages import say
+from obsrt.base.settings import Settings
 from obsrt.base.text import printable
-from obsrt.config.settings import Settings
 from obsrt.io.plugins import code
 from obsrt.io.plugins.registry import API_VERSION, Registry
 from obsrt.record.running import current_session, current_settings

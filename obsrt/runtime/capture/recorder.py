@@ -13,8 +13,8 @@ from torch.fx.experimental import proxy_tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from obsrt.agent.devices.device_name import DeviceName
 from obsrt.base.errors import GraphError
-from obsrt.devices.device_name import DeviceName
 from obsrt.record import sites
 from obsrt.runtime.capture.changes import COMPUTED, holds_computed
 from obsrt.runtime.capture.draws import Draws

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_unflatten
 
-from obsrt.devices.device_name import DeviceName
+from obsrt.agent.devices.device_name import DeviceName
 from obsrt.record.keys import FunctionKey
 from obsrt.record.running import current_ledger
 from obsrt.runtime.capture.guards import StaleError

@@ -12,9 +12,9 @@ from torch.fx._symbolic_trace import _maybe_revert_all_patches
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
+from obsrt.agent.devices.device_name import DeviceName
+from obsrt.agent.probe import keys
 from obsrt.base.errors import GraphError
-from obsrt.devices.device_name import DeviceName
-from obsrt.probe import keys
 from obsrt.runtime.capture import changes
 from obsrt.runtime.capture.changes import COMPUTED, Change
 from obsrt.runtime.capture.guards import Guards

@@ -6,9 +6,9 @@ import os
 
 import torch
 
+from obsrt.agent.devices.device_name import DeviceName
 from obsrt.base.errors import CheckpointError, DeviceError
 from obsrt.base.text import nearest, size, table
-from obsrt.devices.device_name import DeviceName
 from obsrt.io import filesystems
 from obsrt.runtime.checkpoint import distributed, safetensors, torch_save
 from obsrt.runtime.checkpoint.stored import Stored, beside, blaming, read_index

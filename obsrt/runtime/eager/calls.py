@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from obsrt.agent.devices.device_name import LOCAL, DeviceName
+from obsrt.agent.placement.mismatch import inputs_of, nbytes
+from obsrt.agent.placement.placer import copies_anything
+from obsrt.agent.placement.rules import Role
 from obsrt.base.errors import DeviceError
-from obsrt.devices.device_name import LOCAL, DeviceName
-from obsrt.placement.mismatch import inputs_of, nbytes
-from obsrt.placement.placer import copies_anything
-from obsrt.placement.rules import Role
 from obsrt.runtime.eager import overrides, state
 from obsrt.runtime.eager.devices import Device
 from obsrt.runtime.eager.handle import Handle, PackedHandle

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch.utils.dlpack import from_dlpack
 
+from obsrt.agent.devices.device_name import LOCAL, DeviceName
+from obsrt.agent.placement.policies import parse_policy, task_policy
 from obsrt.base.errors import ConfigError, DeviceError, ExecutionError, OpError
 from obsrt.base.messages import say
+from obsrt.base.settings import CLUSTER_ADDRESS, DECLARATIONS
 from obsrt.base.thread_state import Block, TaskValue, block
-from obsrt.config.settings import CLUSTER_ADDRESS, DECLARATIONS
-from obsrt.devices.device_name import LOCAL, DeviceName
-from obsrt.placement.policies import parse_policy, task_policy
 from obsrt.record.running import current_settings
 from obsrt.runtime.eager import options, state
 from obsrt.runtime.eager.calls import Call

@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_leaves
 
+from obsrt.agent.devices.device_name import DeviceName
 from obsrt.base.errors import DeviceError
-from obsrt.devices.device_name import DeviceName
 from obsrt.runtime.eager import state
 from obsrt.runtime.eager.calls import Call
 from obsrt.runtime.eager.function_calls import FunctionCall

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
+from obsrt.agent.devices.device_name import LOCAL, DeviceName
 from obsrt.base.errors import DeviceError
 from obsrt.base.faults import ignoring
 from obsrt.base.text import size
-from obsrt.devices.device_name import LOCAL, DeviceName
 
 
 class Device:

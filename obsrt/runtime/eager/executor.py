@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from obsrt.agent.events.listeners import listeners
 from obsrt.base.errors import ConfigError
 from obsrt.base.faults import pass_on
-from obsrt.events.listeners import listeners
 from obsrt.record import sites
 from obsrt.runtime.eager import moments, state
 from obsrt.runtime.eager.failures import Failure, Outcome, origin_of

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from obsrt.devices.device_name import DeviceName
-from obsrt.placement.rules import Role, Rules
+from obsrt.agent.devices.device_name import DeviceName
+from obsrt.agent.placement.rules import Role, Rules
 from obsrt.runtime.eager import overrides, state
 from obsrt.runtime.eager.calls import Call
 from obsrt.runtime.eager.handle import Handle

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from obsrt.probe import keys
+from obsrt.agent.probe import keys
 from obsrt.runtime.eager import state
 from obsrt.runtime.eager.failures import Outcome
 

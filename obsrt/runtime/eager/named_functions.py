@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from obsrt.agent.devices.device_name import DeviceName
 from obsrt.base.errors import GraphError, OpError
-from obsrt.devices.device_name import DeviceName
 from obsrt.runtime.eager import schema
 from obsrt.runtime.eager.calls import Call, as_tensor
 from obsrt.runtime.eager.handle import Handle, PackedHandle, leaves

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from obsrt.agent.devices.device_name import DeviceName
 from obsrt.base.errors import OpError
-from obsrt.devices.device_name import DeviceName
 from obsrt.runtime.eager import schema
 from obsrt.runtime.eager.calls import OpCall
 from obsrt.runtime.eager.devices import Device

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from obsrt.agent.devices.device_name import DeviceName
 from obsrt.base.errors import DeviceError
-from obsrt.devices.device_name import DeviceName
 from obsrt.runtime.eager.calls import Call
 from obsrt.runtime.eager.custom import CustomDevice, CustomHandle
 from obsrt.runtime.eager.handle import Handle, leaves, rebuilt

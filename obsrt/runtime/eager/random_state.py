@@ -2,8 +2,8 @@
 
 import torch
 
+from obsrt.agent.probe import keys
 from obsrt.base.errors import OpError
-from obsrt.probe import keys
 
 
 class RandomState:

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
+from obsrt.agent.placement.rules import Role, rules_for
 from obsrt.base.errors import OpError
 from obsrt.base.text import nearest
 from obsrt.io.plugins.loading import load_installed
-from obsrt.placement.rules import Role, rules_for
 
 _NUMBERS = (int, float, complex)
 _PYTHON_TYPES: dict[str, Any] = {

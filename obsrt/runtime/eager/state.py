@@ -10,8 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+from obsrt.agent.placement.placer import Placer
 from obsrt.base.thread_state import TaskStack, block
-from obsrt.placement.placer import Placer
 from obsrt.record.ledger import nobodys_ledger
 from obsrt.record.running import current_session
 

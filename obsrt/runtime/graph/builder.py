@@ -11,9 +11,9 @@ import networkx
 import torch
 from torch import fx
 
+from obsrt.agent.devices.device_name import DeviceName
 from obsrt.base.errors import GraphError, OpError
 from obsrt.base.text import nearest
-from obsrt.devices.device_name import DeviceName
 from obsrt.io import filesystems
 from obsrt.record import sites
 from obsrt.runtime.eager import schema

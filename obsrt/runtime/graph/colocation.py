@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from networkx.utils import UnionFind
 from torch import fx
 
+from obsrt.agent.devices.device_name import DeviceName
 from obsrt.base.errors import GraphError
-from obsrt.devices.device_name import DeviceName
 from obsrt.runtime.graph import nodes
 
 

@@ -15,10 +15,10 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from obsrt.agent.devices.device_name import DeviceName
 from obsrt.base.errors import GraphError
 from obsrt.base.messages import say
 from obsrt.base.text import printable
-from obsrt.devices.device_name import DeviceName
 from obsrt.record import sites
 from obsrt.record.keys import FunctionKey
 from obsrt.record.running import current_ledger

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
-from obsrt.placement.copies import copy_to
+from obsrt.agent.placement.copies import copy_to
 from obsrt.record import sites
 
 

@@ -10,10 +10,10 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from obsrt.agent.devices.device_name import DeviceName
 from obsrt.base.errors import GraphError
 from obsrt.base.faults import pass_on
 from obsrt.base.text import nearest
-from obsrt.devices.device_name import DeviceName
 from obsrt.io import files, filesystems
 from obsrt.runtime.graph import nodes
 from obsrt.runtime.graph.aliases import Aliases

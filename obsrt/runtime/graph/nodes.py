@@ -12,8 +12,8 @@ import torch
 from torch import fx
 from torch._ops import HigherOrderOperator, OpOverload
 
-from obsrt.devices.device_name import DeviceName
-from obsrt.placement.rules import Rules, rules_for
+from obsrt.agent.devices.device_name import DeviceName
+from obsrt.agent.placement.rules import Rules, rules_for
 from obsrt.record.keys import Site
 from obsrt.runtime.eager.schema import is_switched_on
 from obsrt.runtime.graph import effects

@@ -10,10 +10,10 @@ import torch
 from networkx.utils import UnionFind
 from torch import fx
 
+from obsrt.agent.devices.device_name import LOCAL, DeviceName
+from obsrt.agent.placement.rules import Role
 from obsrt.base.errors import GraphError
 from obsrt.base.text import size
-from obsrt.devices.device_name import LOCAL, DeviceName
-from obsrt.placement.rules import Role
 from obsrt.runtime.eager import state
 from obsrt.runtime.eager.context import Context
 from obsrt.runtime.eager.devices import Device

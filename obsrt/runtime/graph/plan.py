@@ -8,8 +8,8 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from obsrt.agent.placement.copies import copy_to
 from obsrt.io.filesystems import Path
-from obsrt.placement.copies import copy_to
 from obsrt.record import sites
 from obsrt.record.keys import Site
 from obsrt.runtime.eager.devices import Device

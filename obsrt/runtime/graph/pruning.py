@@ -8,8 +8,8 @@ import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from obsrt.agent.devices.device_name import DeviceName
 from obsrt.base.errors import GraphError
-from obsrt.devices.device_name import DeviceName
 from obsrt.runtime.eager.hazards import storage_of
 from obsrt.runtime.graph import gradients, nodes, shapes
 from obsrt.runtime.graph.aliases import Aliases

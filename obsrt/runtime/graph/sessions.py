@@ -8,8 +8,8 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from obsrt.agent.probe import keys
 from obsrt.base.errors import GraphError
-from obsrt.probe import keys
 from obsrt.runtime.eager.context import Context
 from obsrt.runtime.graph import shapes
 from obsrt.runtime.graph.builder import Graph, Node

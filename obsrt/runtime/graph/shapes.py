@@ -12,10 +12,10 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+from obsrt.agent.devices.device_name import DeviceName
+from obsrt.agent.placement.mismatch import CPU
 from obsrt.base.errors import GraphError
 from obsrt.base.faults import pass_on
-from obsrt.devices.device_name import DeviceName
-from obsrt.placement.mismatch import CPU
 from obsrt.runtime.eager.devices import Devices
 from obsrt.runtime.eager.moments import grad_fn_of
 from obsrt.runtime.graph import gradients, nodes

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from obsrt.agent.devices.device_name import LOCAL, DeviceName
+from obsrt.agent.events.listeners import tell
+from obsrt.base.device_labels import label
 from obsrt.base.errors import ConfigError, DeviceError
-from obsrt.devices.device_name import LOCAL, DeviceName
-from obsrt.devices.names import label
-from obsrt.events.listeners import tell
 from obsrt.record import sites
 from obsrt.record.keys import CopyKey, Route
 from obsrt.record.running import current_settings

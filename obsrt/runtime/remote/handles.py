@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from obsrt.agent.devices.device_name import DeviceName
 from obsrt.base.errors import DeviceError, ExecutionError
-from obsrt.devices.device_name import DeviceName
 from obsrt.runtime.eager.failures import Outcome
 from obsrt.runtime.eager.handle import Handle
 from obsrt.runtime.remote.link import Link

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from obsrt.base.errors import ConfigError
-from obsrt.config.settings import Settings
+from obsrt.base.settings import Settings
 
 
 class Secret:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
+from obsrt.agent.probe import keys
 from obsrt.base.errors import ConfigError
-from obsrt.hub.listening import listen
-from obsrt.probe import keys
+from obsrt.base.listening import listen
 from obsrt.runtime.remote.secret import Secret
 
 HANDSHAKE_SECONDS = 30

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map
 
+from obsrt.agent.devices.device_name import DeviceName
 from obsrt.base.errors import DeviceError
 from obsrt.base.messages import say
-from obsrt.devices.device_name import DeviceName
 from obsrt.record.running import current_settings
 from obsrt.runtime.eager.context import Context
 from obsrt.runtime.eager.hazards import storage_of

@@ -1,8 +1,8 @@
 """A snapshot as the figures that the page and `obsrt top` both draw."""
 
-from obsrt.diagnosis.anatomy import anatomy
-from obsrt.diagnosis.run import total
-from obsrt.diagnosis.stall import finding_of
+from obsrt.analysis.anatomy import anatomy
+from obsrt.analysis.run import total
+from obsrt.analysis.stall import finding_of
 from obsrt.record.snapshot import Snapshot
 from obsrt.views.live.history import history
 from obsrt.views.live.job import Job, describe

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from obsrt.diagnosis.findings import none_found
+from obsrt.analysis.findings import none_found
 from obsrt.record.snapshot import Snapshot
 from obsrt.views.report import document, page, summary, tables
 

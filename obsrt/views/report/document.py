@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from obsrt.analysis.anatomy import anatomy
+from obsrt.analysis.findings import findings
+from obsrt.analysis.run import total
 from obsrt.base.errors import ObsrtError
-from obsrt.diagnosis.anatomy import anatomy
-from obsrt.diagnosis.findings import findings
-from obsrt.diagnosis.run import total
 from obsrt.io import files
 from obsrt.record.figures import Tally
 from obsrt.record.keys import ACTIVITIES, PHASES, DroppedKey

@@ -4,8 +4,8 @@ from collections import defaultdict
 from functools import reduce
 from typing import Any
 
-from obsrt.diagnosis.memory import capacity_of, devices_of
-from obsrt.diagnosis.run import Run
+from obsrt.analysis.memory import capacity_of, devices_of
+from obsrt.analysis.run import Run
 from obsrt.record.history import Steps
 from obsrt.record.snapshot import Snapshot
 

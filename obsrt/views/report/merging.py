@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from obsrt.diagnosis.findings import ranked
+from obsrt.analysis.findings import ranked
 from obsrt.views.report.document import Report
 from obsrt.views.report.gated import COUNTS
 from obsrt.views.report.merging_anatomy import merged_anatomy

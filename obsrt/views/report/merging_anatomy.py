@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 
-from obsrt.diagnosis.verdict import verdict
+from obsrt.analysis.verdict import verdict
 from obsrt.record.keys import ACTIVITIES, PHASES
 from obsrt.views.report.document import Report
 

@@ -4,8 +4,8 @@ import json
 from html import escape
 from importlib import resources
 
+from obsrt.analysis.findings import none_found
 from obsrt.base.text import printable
-from obsrt.diagnosis.findings import none_found
 from obsrt.views.report import summary, tables
 from obsrt.views.report.document import Report
 

@@ -4,13 +4,13 @@ import textwrap
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from obsrt.base.text import duration, printable, table
-from obsrt.diagnosis.findings import WAIT_NOTE, none_found
-from obsrt.diagnosis.transfers import (
+from obsrt.analysis.findings import WAIT_NOTE, none_found
+from obsrt.analysis.transfers import (
     NOMINAL_BYTES_A_SECOND,
     NOMINAL_COPY_SECONDS,
     NOMINAL_SYNC_SECONDS,
 )
+from obsrt.base.text import duration, printable, table
 from obsrt.record.arena import STEP_SLOTS
 from obsrt.views.report import tables
 from obsrt.views.report.document import Report

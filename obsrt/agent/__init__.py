@@ -1,0 +1,1 @@
+"""All that runs in the watched program. It must never disturb it."""

@@ -1,0 +1,1 @@
+"""The names, memory and cores of the devices."""

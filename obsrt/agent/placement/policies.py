@@ -1,0 +1,27 @@
+"""A thread's or task's own placement policy."""
+
+from collections.abc import Iterator
+
+from obsrt.base.errors import ConfigError
+from obsrt.base.settings import DECLARATIONS
+from obsrt.base.thread_state import TaskValue, block
+
+task_policy = TaskValue[str]()
+
+
+@block
+def policy(name: str) -> Iterator[None]:
+    """Use another placement policy inside the block, for this thread or asyncio task only.
+
+    Blocks nest. A backward pass started inside one keeps its policy on autograd's threads.
+    With no session running, the block changes only the ops of a `Context`.
+    """
+    with task_policy.set(parse_policy(name)):
+        yield
+
+
+def parse_policy(name: object) -> str:
+    try:
+        return str(DECLARATIONS["policy"].parse(str(name)))
+    except ValueError as error:
+        raise ConfigError(f"policy cannot be {name!r}: {error}") from None

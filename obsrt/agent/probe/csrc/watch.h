@@ -1,0 +1,236 @@
+// What every kernel of the probe shares: its keys, and the timing of one op.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+
+#include <bit>
+
+#include "timeline.h"
+
+namespace obsrt {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using torch::jit::Stack;
+
+// obsrt/agent/probe/keys.py says what each key is for. Only the Python probe has kernels on the second.
+constexpr DispatchKey kOpKey = DispatchKey::TESTING_ONLY_GenericMode;
+constexpr DispatchKey kTransferKey = DispatchKey::TESTING_ONLY_GenericWrapper;
+constexpr DispatchKeySet kBelowOpKey(DispatchKeySet::FULL_AFTER, kOpKey);
+
+constexpr uint64_t bit_of(DispatchKey key) { return std::bit_cast<uint64_t>(DispatchKeySet(key)); }
+
+void report_slow_host_op(const Operator& op, int64_t ns);
+
+// Call it while the op's exception is being handled. `device` is a slot. Returns the ticks it took.
+[[gnu::cold]] int64_t note_failure(Thread& thread, const Operator& op, int device) noexcept;
+
+using Registrations = std::vector<c10::RegistrationHandleRAII>;
+
+// Ops with an argument that must be on the host, which one device for all inputs does not clear.
+inline NameSet& ops_with_host_arguments = *new NameSet;
+
+void register_typed_kernels(Registrations&);
+void register_boxed_fallback(Registrations&);
+
+// Handles any call; the typed kernels hand it the unusual ones.
+void boxed_kernel(const c10::OperatorHandle&, DispatchKeySet, Stack*);
+
+// True when every tensor and generator is on the CPU and no mode or subclass is involved.
+C10_ALWAYS_INLINE bool plainly_on_cpu(DispatchKeySet keys) {
+  const uint64_t others =
+      (c10::full_backend_mask & ~DispatchKeySet(c10::BackendComponent::CPUBit).raw_repr()) |
+      DispatchKeySet(DispatchKey::Python).raw_repr();
+  return !(keys.raw_repr() & others);
+}
+
+// True for a call that is being traced rather than executed.
+bool is_traced(DispatchKeySet keys);
+
+// The devices of one call's arguments.
+struct Devices {
+  c10::Device chosen = c10::kCPU;  // the first that is not the CPU
+  bool any_cpu = false;
+  bool several = false;
+  bool holds_input = false;  // `chosen` is an accelerator that is in use already
+
+  bool mixed() const { return several || (any_cpu && !chosen.is_cpu()); }
+
+  C10_ALWAYS_INLINE void add(c10::Device device) {
+    if (device.is_cpu()) {
+      any_cpu = true;
+    } else if (chosen.is_cpu()) {
+      chosen = device;
+    } else if (device != chosen) {
+      several = true;
+    }
+  }
+
+  C10_ALWAYS_INLINE void add(const at::Tensor& tensor) {
+    // A wrapped number is the 2.0 of `x * 2.0`.
+    if (tensor.defined() && !tensor.unsafeGetTensorImpl()->is_wrapped_number()) {
+      add(tensor.device());
+    }
+  }
+
+  // A generator need not have an index, so only its type has to agree.
+  void add(const at::Generator& generator) {
+    if (generator.defined() && generator.device().type() != chosen.type()) {
+      several = true;
+    }
+  }
+
+  // A `device=` argument. It names the op's device if no input is on an accelerator.
+  C10_ALWAYS_INLINE void request(c10::Device device) {
+    if (chosen.is_cpu() && !device.is_cpu()) {
+      chosen = device;
+      any_cpu = false;
+    }
+  }
+};
+
+// `cuda` as `cuda:0`. Called after the op, when the runtime is already up.
+c10::Device with_index(c10::Device device) noexcept;
+
+// Hides the ops that an op calls, for as long as it runs.
+class Outermost {
+ public:
+  C10_ALWAYS_INLINE Outermost(Thread& thread, Operator& op)
+      : thread_(thread), bit_(bit_of(kOpKey) & ~thread.keys->excluded_) {
+    thread.keys->excluded_ |= bit_;
+    thread.running = &op;
+  }
+  C10_ALWAYS_INLINE ~Outermost() {
+    thread_.keys->excluded_ &= ~bit_;
+    thread_.running = nullptr;
+  }
+  Outermost(const Outermost&) = delete;
+
+ private:
+  Thread& thread_;
+  const uint64_t bit_;
+};
+
+// Hides copies and syncs too. Excluding the key would not, since PyTorch itself does that inside a
+// subclass or a mode.
+class Unwatched {
+ public:
+  explicit Unwatched(Thread& thread)
+      : thread_(thread), bit_(bit_of(kOpKey) & thread.keys->included_) {
+    thread.keys->included_ &= ~bit_;
+  }
+  ~Unwatched() { thread_.keys->included_ |= bit_; }
+  Unwatched(const Unwatched&) = delete;
+
+ private:
+  Thread& thread_;
+  const uint64_t bit_;
+};
+
+// A dense tensor with bytes of its own.
+inline bool is_plain(const at::Tensor& tensor) {
+  constexpr DispatchKeySet kWrapped({DispatchKey::Python, DispatchKey::FuncTorchBatched,
+                                     DispatchKey::FuncTorchGradWrapper, DispatchKey::Batched,
+                                     DispatchKey::Functionalize, DispatchKey::ZeroTensor});
+  return tensor.defined() && !tensor.key_set().has_any(kWrapped) && !tensor.is_meta() &&
+         tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.has_storage();
+}
+
+C10_ALWAYS_INLINE void book(Thread& thread, Operator& op, int device, Durations& cell, int64_t ns,
+                            bool failed) {
+  cell.observe_alone(session.buckets, ns);
+  thread.count_op(op);
+  bump(thread.totals[kOpNs], ns);
+  if (failed) {
+    thread.count_error(op.slot(), device);
+  } else if (device == kCpuSlot && ns > session.slow_ns.load(std::memory_order_relaxed))
+      [[unlikely]] {
+    report_slow_host_op(op, ns);
+  }
+}
+
+// As Span, for an op whose cell is at hand.
+class QuickSpan {
+ public:
+  // In a real model an op evicts what the probe reads, so the cell is fetched while it runs.
+  C10_ALWAYS_INLINE QuickSpan(Thread& thread, Operator& op, int device, Durations& cell)
+      : thread_(thread), op_(op), cell_(cell), device_(device) {
+    __builtin_prefetch(&cell, 1);
+    start_ = ticks();
+  }
+  C10_ALWAYS_INLINE ~QuickSpan() noexcept(false) {
+    book(thread_, op_, device_, cell_, ns_since(start_), failed_);
+  }
+  QuickSpan(const QuickSpan&) = delete;
+
+  void fail() { failed_ = true, start_ += note_failure(thread_, op_, device_); }
+
+ private:
+  Thread& thread_;
+  Operator& op_;
+  Durations& cell_;
+  const int device_;
+  bool failed_ = false;
+  int64_t start_;
+};
+
+// Counts and times one op, whether it returns or throws.
+class Span {
+ public:
+  C10_ALWAYS_INLINE Span(Thread& thread, Operator& op, c10::Device device)
+      : thread_(thread), op_(op), device_(device), start_(ticks()) {}
+  [[gnu::noinline]] ~Span() noexcept(false) {
+    const int64_t ns = ns_since(start_);
+    const int device = device_.is_cpu() ? kCpuSlot : device_slot(with_index(device_));
+    thread_.has_worked |= device != kCpuSlot && op_.is_work;
+    book(thread_, op_, device, thread_.cell(op_.slot(), device), ns, failed_);
+  }
+  Span(const Span&) = delete;
+
+  void fail() {
+    failed_ = true, start_ += note_failure(thread_, op_, device_slot(with_index(device_)));
+  }
+
+  // Forgets the time so far, which went to placement and not to the op.
+  void restart(c10::Device device) {
+    device_ = device;
+    start_ = ticks();
+  }
+
+ private:
+  Thread& thread_;
+  Operator& op_;
+  c10::Device device_;
+  bool failed_ = false;
+  int64_t start_;
+};
+
+// Calls one of the functions that obsrt/agent/probe/native.py defines as `_obsrt::` ops. The thread has
+// joined a session. Going through the dispatcher converts tensors and devices with no Python
+// headers.
+class Callback {
+ public:
+  // Only the placer's can raise, and their copies are the program's work.
+  enum Kind { kBetweenOps, kInAnyOp, kPlacers };
+
+  explicit Callback(const char* name, Kind kind = kBetweenOps)
+      : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")), kind_(kind) {}
+
+  Stack operator()(Stack arguments) const {
+    std::optional<timeline::Own> ours;
+    if (Thread& thread = this_thread(); kind_ != kPlacers)
+      ours.emplace(thread, kind_ == kInAnyOp && thread.running);
+    op_.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &arguments);
+    return arguments;
+  }
+
+ private:
+  c10::OperatorHandle op_;
+  Kind kind_;
+};
+
+}  // namespace obsrt

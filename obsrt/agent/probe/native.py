@@ -1,0 +1,256 @@
+"""The Python side of the native probe: loads the library and answers its calls."""
+
+import ctypes
+import functools
+import json
+import platform
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+
+from obsrt.agent.attention import attention
+from obsrt.agent.events.transfers import SET_UP_OPS, SLOW_HOST_OP_SECONDS, SYNCING_OPS
+from obsrt.agent.placement import copies
+from obsrt.agent.placement.rules import OPS_WITH_HOST_ARGUMENTS, Role, rules_for
+from obsrt.agent.probe import frames
+from obsrt.agent.probe.base import Marks, Probe
+from obsrt.agent.probe.inspecting import Inspector
+from obsrt.agent.probe.modules import ModuleNames
+from obsrt.agent.probe.places import Places
+from obsrt.base.device_labels import label
+from obsrt.base.errors import BuildError
+from obsrt.base.messages import harmless, say_once
+from obsrt.base.patches import never_compiled
+from obsrt.base.settings import ANATOMIES, MAX_BUCKETS
+from obsrt.record import sites
+from obsrt.record.arena import Arena
+from obsrt.record.keys import OpKey
+from obsrt.record.layouts import lock
+from obsrt.record.ledger import nobodys_ledger
+
+
+class NativeProbe(Probe):
+    kind = "native"
+
+    def __init__(self, library: Path) -> None:
+        super().__init__()
+        try:
+            self._native = ctypes.CDLL(str(library))
+        except OSError as error:
+            raise BuildError(f"cannot load the native probe: {error}") from None
+        self._native.obsrt_install.restype = ctypes.c_char_p
+        self._quick = quick = ctypes.PyDLL(str(library))  # keeps the GIL
+        pointer, number = ctypes.c_void_p, ctypes.c_int64
+        for function, result, arguments in (
+            (quick.obsrt_operator, pointer, [ctypes.c_char_p]),
+            (quick.obsrt_enter, pointer, [pointer]),
+            (quick.obsrt_swap_op, pointer, [pointer]),
+            (quick.obsrt_is_out_of_memory, ctypes.c_bool, [ctypes.c_char_p]),
+            (quick.obsrt_blocks, ctypes.POINTER(number), [ctypes.py_object]),
+            (quick.obsrt_leave, None, [pointer, ctypes.c_int]),
+            (quick.obsrt_name_module, None, [pointer, ctypes.c_char_p, ctypes.c_char_p]),
+            (quick.obsrt_add_row, number, [pointer, ctypes.c_char_p, number]),
+            (quick.obsrt_holds, ctypes.c_bool, [pointer]),
+            (quick.obsrt_synced, None, [pointer, ctypes.c_char_p, ctypes.c_double]),
+            (quick.obsrt_function, ctypes.py_object, [ctypes.c_char_p, ctypes.py_object]),
+        ):
+            function.restype, function.argtypes = result, cast(Any, arguments)
+        self._operator = functools.cache(lambda name: quick.obsrt_operator(name.encode()))
+        self._arenas: list[Arena] = []  # for as long as a thread may write to them
+        for each in (self._arenas, attention):  # daemon threads run ops while Python ends
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
+        self._native.obsrt_prepare(ctypes.byref(attention))
+        if why_not := frames.teach(quick):
+            say_once(
+                f"cannot read the stacks of Python {platform.python_version()}: {why_not}. Each "
+                "copy and sync takes about 20 us more, while Python finds its line, and steps have "
+                "no anatomy."
+            )
+        elif not frames.can_read_other_threads(quick):
+            say_once(
+                "this system denies process_vm_readv, as a container's seccomp profile may. So "
+                "steps have no anatomy, and a hang no stacks. Counts and their lines are whole."
+            )
+        self._modules = ModuleNames(nobodys_ledger, quick.obsrt_name_module, self.guest)
+        quick.obsrt_prepare_anatomy(
+            pointer(id(torch.nn.Module._wrapped_call_impl.__code__)),
+            ctypes.py_object(self.guest(self._mark_phase)),
+            "\n".join(json.dumps(each)[:-1] for each in sites.own_directories()).encode(),
+        )
+        quick.obsrt_prepare_memory(ctypes.py_object(self.guest(self._follow_memory, False)))
+        self._callbacks = torch.library.Library("_obsrt", "DEF")
+        self._define_callbacks()
+
+    @functools.cached_property
+    def marks(self) -> Marks:
+        names = b"end begin phase collective waiting collection".split()
+        return Marks(*(self._quick.obsrt_function(each, None) for each in names))
+
+    def synced(self, op: str, device: torch.device, seconds: float) -> None:
+        self._quick.obsrt_synced(self._operator(op), label(device).encode(), seconds)
+
+    def around_backward(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        wrapper: Callable[..., Any] = self._quick.obsrt_function(b"_engine_run_backward", run)
+        return wrapper
+
+    def hold_sigterm(self, hub: str | None) -> None:
+        self._native.obsrt_hold_sigterm(hub and hub.encode())
+
+    def guest(self, function: Callable[..., Any], otherwise: object = None) -> Callable[..., Any]:
+        """`otherwise` is the result if there is none. See csrc/guest.h."""
+        given = never_compiled(harmless(function)), otherwise
+        return cast(Callable[..., Any], self._quick.obsrt_function(b"guest", given))
+
+    def failed(self, op: OpKey, error: BaseException) -> None:
+        if type(error).__module__ not in ("builtins", "torch"):
+            return
+        says_so = self._quick.obsrt_is_out_of_memory(str(error).encode(errors="replace"))
+        if says_so or isinstance(error, torch.OutOfMemoryError):
+            tell = self.guest(self._inspector.out_of_memory)
+            tell(*op, None, op.op.endswith(".backward"), str(error))
+
+    def read_levels(self) -> None:
+        self._quick.obsrt_read_levels()
+
+    def note_capture(self, change: int) -> None:
+        super().note_capture(change)
+        self._quick.obsrt_note_capture(change)
+
+    def witness(self, arena: Arena | None) -> None:
+        self._quick.obsrt_witness(ctypes.c_void_p(arena.board_address if arena else None))
+
+    def resume_witness(self) -> None:
+        self._quick.obsrt_resume_witness()
+
+    def enter(self, op: str) -> Any:
+        return self._quick.obsrt_enter(self._operator(op))
+
+    def leave(self, previous: Any, device: int | None = None) -> None:
+        self._quick.obsrt_leave(previous, -1 if device is None else device)
+
+    def swap_op(self, op: Any) -> Any:
+        return self._quick.obsrt_swap_op(op)
+
+    def _install(self) -> None:
+        lists = (
+            " ".join(ops).encode() for ops in (OPS_WITH_HOST_ARGUMENTS, SYNCING_OPS, SET_UP_OPS)
+        )
+        if failure := self._native.obsrt_install(*lists):
+            raise BuildError(f"the native probe does not fit this PyTorch: {failure.decode()}")
+
+    def _uninstall(self) -> None:
+        self._native.obsrt_uninstall()
+
+    def _activate(self) -> None:
+        ledger, quick = self.services.ledger, self._quick
+        arena, settings = ledger.arena, ledger.settings
+        quick.obsrt_forget_stacks()  # before the code that they held is let go
+        self._places = Places(ledger, self.services.transfers, quick.obsrt_forget_stacks)
+        self._arenas[:] = [*(x for x in self._arenas if quick.obsrt_holds(x.address)), arena]
+        with lock:
+            arena.append = functools.partial(quick.obsrt_add_row, arena.address)
+        op_bounds, step_bounds = (
+            (ctypes.c_double * MAX_BUCKETS)(*each)
+            for each in (settings.buckets, settings.step_buckets)
+        )
+        slow, anatomy = ctypes.c_double(SLOW_HOST_OP_SECONDS), ANATOMIES.index(settings.anatomy)
+        self._modules = ModuleNames(ledger, quick.obsrt_name_module, self.guest)
+        self._inspector = Inspector(ledger, quick)
+        address, checks = ctypes.c_void_p(arena.address), settings.check_numerics
+        quick.obsrt_start(address, op_bounds, step_bounds, slow, anatomy, checks)
+
+    def _deactivate(self) -> None:
+        self._native.obsrt_read_numerics()
+        self._native.obsrt_stop()
+        self._modules.close()
+
+    def _mark_phase(self, phase: int, device: int, ends_step: bool) -> None:
+        self.services.phase_timer.mark(phase, device, ends_step)
+
+    def _follow_memory(self, *step: int) -> bool:
+        return self._inspector.stepped(*step)
+
+    def _define_callbacks(self) -> None:
+        def define(schema: str, function: Callable[..., Any]) -> None:
+            self._callbacks.impl(self._callbacks.define(schema), function, "CPU")
+
+        def watch(schema: str, function: Callable[..., Any], otherwise: object = None) -> None:
+            define(schema, self.guest(function, otherwise))
+
+        define("roles(str op, str overload) -> int[]", never_compiled(_roles))
+        define(
+            "place(str op, str overload, Any[] arguments, str? refusal)"
+            " -> (int[], int[], Tensor[], Tensor[], Tensor[])",
+            never_compiled(self._place),
+        )
+        define("write_back(Tensor[] originals, Tensor[] copies) -> ()", never_compiled(_write_back))
+        watch(
+            "place_rows(int arena, str op, Device src, Device dst, bool blocks, str kernel)"
+            " -> int[]",
+            lambda *event: self._places.rows(*event),
+            [],
+        )
+        watch(
+            "sign_row(int arena, int site, int sign) -> int[]",
+            lambda *event: self._places.sign_row(*event),
+            [0, 0],
+        )
+        watch(
+            "early_read(int arena, str op, int download) -> ()",
+            lambda *event: self._places.early_read(*event),
+        )
+        watch(
+            "slow_on_host(str op, float seconds, int threads) -> bool",
+            lambda *event: self.services.transfers.slow_on_host(*event),
+            True,
+        )
+        watch(
+            "begin_sample(str op, Device device) -> int",
+            lambda *event: self.services.device_timer.begin(*event),
+            1000,
+        )
+        watch("end_sample() -> ()", lambda: self.services.device_timer.end())
+        watch("name_modules(int[] frames) -> ()", lambda x: self._modules.name(x))
+        watch("mark_phase(int phase, int device, bool ends_step) -> ()", self._mark_phase)
+        watch("origin(str module) -> int", lambda module: self._inspector.origins.add(module), 0)
+        watch("first_use(Device device) -> ()", lambda device: self._inspector.first_use(device))
+        watch(
+            "out_of_memory(str op, str device, int origin, bool in_backward, str message) -> ()",
+            lambda *error: self._inspector.out_of_memory(*error),
+        )
+        watch(
+            "nonfinite(str op, int origin, int step, bool in_backward, int flaws, str why) -> bool",
+            lambda *fault: self._inspector.nonfinite(*fault),
+            False,
+        )
+        watch(
+            "numerics_failed(str error) -> ()",
+            lambda error: say_once(f"the check of numerics has stopped: {error}"),
+        )
+
+    def _place(
+        self, op: str, overload: str, arguments: list[object], refusal: str | None
+    ) -> tuple[list[Any], ...]:
+        rules, placer = rules_for(op, overload), self.services.placer
+        if refusal is None:
+            plan = placer.prepare(rules, arguments)
+        else:
+            plan = placer.recover(rules, arguments, refusal)
+        return (
+            [each.position for each, _ in plan.replacements],
+            [each.item or 0 for each, _ in plan.replacements],
+            [copy for _, copy in plan.replacements],
+            [original for original, _ in plan.write_backs],
+            [copy for _, copy in plan.write_backs],
+        )
+
+
+def _write_back(originals: list[torch.Tensor], made: list[torch.Tensor]) -> None:
+    copies.write_back(zip(originals, made, strict=True))
+
+
+def _roles(op: str, overload: str) -> list[int]:
+    rules = rules_for(op, overload)
+    return [int(role if rules.is_known else Role.ANYWHERE) for role in rules.roles]

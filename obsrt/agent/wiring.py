@@ -1,0 +1,78 @@
+"""Puts every part of the watching in place, once torch has been imported."""
+
+import contextlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from obsrt.agent.events.device_time import DeviceTimer
+from obsrt.agent.events.phase_time import PhaseTimer
+from obsrt.agent.events.transfers import Transfers
+from obsrt.agent.hooks.backward import watch_backward
+from obsrt.agent.hooks.captures import watch_captures
+from obsrt.agent.hooks.collectives import Collectives
+from obsrt.agent.hooks.compiled import watching_compiled_code
+from obsrt.agent.hooks.garbage import watching_collections
+from obsrt.agent.hooks.gauges import Gauges
+from obsrt.agent.hooks.ranks import watch_ranks
+from obsrt.agent.hooks.threads import watch_all_threads
+from obsrt.agent.hooks.waits import LoaderWatch, watch_synchronize
+from obsrt.agent.hooks.witness import witnessing
+from obsrt.agent.placement.placer import Placer
+from obsrt.agent.probe.base import Probe, Services
+from obsrt.agent.probe.choose import start_probe
+from obsrt.base.messages import say_once
+from obsrt.base.patches import Patches
+from obsrt.base.settings import Settings
+from obsrt.record.ledger import Ledger
+
+
+class Watch(NamedTuple):
+    probe: Probe
+    gauges: Gauges
+    collectives: Collectives
+
+
+def watch(
+    settings: Settings,
+    library: Path | None,
+    ledger: Ledger,
+    has_hub: bool,
+    take_rank: Callable[[int, str, object], None],
+    cleanup: contextlib.ExitStack,
+) -> Watch:
+    gauges = Gauges(ledger, keeps_fresh=has_hub)
+    cleanup.callback(gauges.stop)
+    loaders, patches = LoaderWatch(ledger), Patches()
+    timer = DeviceTimer(ledger, settings.device_time_every, gauges.start)
+    services = Services(
+        ledger,
+        Placer(ledger, settings.policy),
+        Transfers(ledger, lambda: loaders.loading, gauges.start),
+        timer,
+        PhaseTimer(ledger, timer),
+    )
+    probe = start_probe(settings, library, services)
+    cleanup.callback(probe.stop)
+    if settings.check_numerics and probe.kind != "native":
+        say_once("only the native probe can check numerics. To get it, see obsrt doctor.")
+    cleanup.callback(patches.undo)
+    if has_hub:
+        cleanup.enter_context(witnessing(probe, ledger.arena))
+    watch_all_threads(patches, cleanup)
+    gauges.keep_peaks(patches, probe)
+    loaders.watch(patches, probe)
+    cleanup.enter_context(watching_collections(probe))
+    watch_synchronize(patches, probe)
+    watch_backward(patches, probe)
+    watch_captures(patches, probe.note_capture)
+    cleanup.enter_context(watching_compiled_code(probe))
+    collectives = Collectives(ledger, timer, probe.marks.collective)
+    cleanup.enter_context(collectives.watching())
+    watch_ranks(patches, take_rank)
+    gauges.readers += [
+        timer.read_finished,
+        services.phase_timer.read_finished,
+        collectives.read_finished,
+    ]
+    return Watch(probe, gauges, collectives)

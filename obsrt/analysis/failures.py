@@ -1,0 +1,136 @@
+"""Findings about what spoils a run: memory that runs out, and values that are not finite."""
+
+from collections.abc import Iterator
+
+from obsrt.analysis.finding import Finding
+from obsrt.analysis.memory import devices_of, growth_findings, largest, named, trend
+from obsrt.analysis.run import Run, counted
+from obsrt.base.text import size
+from obsrt.record.keys import UNKNOWN_SITE, OutOfMemoryKey, Site
+
+FRAGMENTED_SHARE = 0.05
+"""Of a device. A little of it always lies unused between blocks."""
+
+_BY_ROLE = {
+    "saved activations": "Use a smaller batch with gradient accumulation, or activation "
+    "checkpointing. If no backward pass follows, use torch.no_grad().",
+    "parameters": "The model itself takes most of it. Use a narrower type, or shard it.",
+    "gradients": "Use zero_grad(set_to_none=True), or shard the model.",
+    "optimizer state": "Use an optimizer with less state, or shard that over the ranks.",
+}
+
+
+def out_of_memory_findings(run: Run) -> Iterator[Finding]:
+    errors = run.snapshot.out_of_memory
+    growing = next(growth_findings(run), None) if errors or run.snapshot.kills else None
+    for device in sorted({key.device for key in errors}):
+        rows = {key: row for key, row in errors.items() if key.device == device}
+        last = max(rows, key=lambda key: (key.step, rows[key].bytes / rows[key].calls))
+        cause = growing if _may_follow_from_growth(run, last) else None
+        yield _error(last, sum(row.calls for row in rows.values()), cause, run.steps > 0)
+    for kill in run.snapshot.kills:
+        steps = f", after {counted(run.steps, 'step')}" if run.steps else ""
+        files = ", with mapped files," * (kill.resident > kill.limit)
+        yield Finding(
+            "out_of_memory",
+            "The kernel killed a process for want of memory",
+            growing.site if growing else UNKNOWN_SITE,
+            f"it last held {size(kill.resident)}{files} of the host's {size(kill.limit)}{steps}",
+            "Memory had been growing with each step."
+            if growing
+            else "That was up to a second before its end. Raise the job's limit, or use fewer "
+            "loader workers or a smaller batch.",
+            0.0,
+        )
+
+
+def _may_follow_from_growth(run: Run, key: OutOfMemoryKey) -> bool:
+    """Not if the program caught it before the growth began, or if no device could have met it."""
+    place = devices_of(run.snapshot).get(key.device)
+    rise = None if place is None else trend(run.history, place)
+    return bool(rise and rise.since <= key.step) and not key.requested > key.capacity > 0
+
+
+def _error(key: OutOfMemoryKey, times: int, growing: Finding | None, has_steps: bool) -> Finding:
+    where = "the host" if key.device == "cpu" else key.device
+    detail = f"{key.op} at {named(key.site)}" + (f", in module {key.module}" if key.module else "")
+    detail += ", in its backward pass" * key.in_backward
+    detail += f", asked for {size(key.requested)} on {where}" if key.requested else f" on {where}"
+    detail += f" in step {key.step:,}" * has_steps
+    detail += f"; the last of {times:,} such errors" * (times > 1)
+    lines = [(x.site, x.bytes) for x in key.holders if x.site and x.site != UNKNOWN_SITE]
+    site: Site = key.site
+    if growing and growing.site != UNKNOWN_SITE:
+        site = growing.site
+    elif lines and lines[0][1] >= key.allocated / 4:
+        site = lines[0][0]
+    advice = f"{_holders(key)} {_remedy(key, growing)}".strip()
+    return Finding("out_of_memory", "Out of memory", site, detail, advice, 0.0)
+
+
+def _roles(key: OutOfMemoryKey) -> dict[str, int]:
+    return {each.role: each.bytes for each in key.holders if not each.site}
+
+
+def _holders(key: OutOfMemoryKey) -> str:
+    if not key.allocated:
+        return ""
+    parts, roles = [], _roles(key)
+    for role, nbytes in roles.items():
+        shown = (x for x in key.holders if x.role == role and x.bytes > nbytes / 20)
+        lines = {x.site: x.bytes for x in shown if x.site}
+        untracked = lines.pop(UNKNOWN_SITE, 0)
+        made = [f"{size(x)} from {named(site)}" for site, x in largest(lines)]
+        made += [f"{size(untracked)} unattributed"] * bool(made and untracked)
+        parts.append(f"{role} {size(nbytes)}" + (f" ({', '.join(made)})" if made else ""))
+    if (rest := key.allocated - sum(roles.values())) > key.allocated / 100:
+        parts.append(f"unattributed {size(rest)}")
+    return f"Of {size(key.capacity)}, {size(key.allocated)} were in use: {', '.join(parts)}."
+
+
+def _remedy(key: OutOfMemoryKey, growing: Finding | None) -> str:
+    if growing:
+        return "Memory had been growing with each step, as the finding on that says."
+    if key.requested > key.capacity > 0:
+        return "The request alone is more than there is. Check the sizes of that op's inputs."
+    if not key.requested:
+        return (
+            "The error does not say how much was asked for. Check the sizes of that op's inputs, "
+            "and what else uses the device."
+        )
+    if key.cached + key.free >= key.requested and key.cached >= FRAGMENTED_SHARE * key.capacity > 0:
+        return (
+            f"This is fragmentation: {size(key.cached)} more were reserved and unused, but not in "
+            "one piece. Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True."
+        )
+    outside = key.capacity - key.allocated - key.cached - key.free
+    if key.device != "cpu" and outside > max(key.requested, key.capacity / 4):
+        return f"Other processes, or memory outside PyTorch's allocator, took {size(outside)}."
+    roles = _roles(key)
+    role = max(roles, key=roles.__getitem__, default="")
+    if roles.get(role, 0) < max(key.requested, key.allocated / 3):
+        role = ""
+    return _BY_ROLE.get(role, "Use a smaller batch or shorter inputs, or let go of tensors sooner.")
+
+
+_BY_REASON = {
+    "finite": "Its inputs were finite. Look for a logarithm or root of a negative number, a "
+    "division by zero, or an overflow of the type.",
+    "infinite": "Its inputs held infinities, but no NaN. Look for a row that is masked throughout, "
+    "or an infinity that is multiplied by zero or taken from another.",
+    "given": "No op that obsrt checks made it. It came from the data, a checkpoint, compiled code, "
+    "another rank, or an earlier step.",
+}
+
+
+def nonfinite_findings(run: Run) -> Iterator[Finding]:
+    for key in sorted(run.snapshot.nonfinite, key=lambda key: key.step)[:1]:
+        advice = _BY_REASON.get(key.why, "")
+        if key.in_backward and key.why == "finite":
+            advice = (
+                "Its inputs were finite. The line's derivative is not finite there, as that of a "
+                "root or a logarithm at zero, or the gradients overflow their type."
+            )
+        yield Finding(
+            "nonfinite", "The first value that is not finite", key.site, key.told, advice, 0.0
+        )

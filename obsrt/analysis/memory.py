@@ -1,0 +1,169 @@
+"""Findings about memory that grows, and about memory on another rank's GPU."""
+
+import bisect
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from obsrt.analysis.finding import Finding
+from obsrt.analysis.run import Run, counted
+from obsrt.base.text import duration, size
+from obsrt.record.history import Steps
+from obsrt.record.keys import UNKNOWN_SITE, KeptKey, MemoryKey, Site
+from obsrt.record.snapshot import Snapshot
+
+PARTS = 6
+"""Growth is steady if the lowest level rises from each sixth of a stretch to the next."""
+
+LEAST_STEPS = 2 * PARTS
+LEAST_BYTES = 4 * 2**20
+LEAST_UNEXPLAINED_STEPS, LEAST_UNEXPLAINED_BYTES = 100, 256 * 2**20
+"""On the host, if no tensors account for it. Allocators and imports grow for a while too."""
+
+
+class Trend(NamedTuple):
+    since: int  # a step
+    steps: int
+    bytes: float  # for each step
+    level: int
+
+
+def devices_of(snapshot: Snapshot) -> dict[str, int]:
+    """Each with its place in `Steps.memory`."""
+    gpus = {key.device for key in snapshot.device_uses} - {"cpu"}
+    return {"cpu": 0, **{x: int(x.partition(":")[2]) + 1 for x in sorted(gpus) if ":" in x}}
+
+
+def capacity_of(snapshot: Snapshot, device: str) -> int | None:
+    noted = (key.capacity for key in snapshot.device_uses if key.device == device)
+    return snapshot.memory.get(MemoryKey(device, "total")) or next(noted, None)
+
+
+def trend(history: Sequence[Steps], place: int) -> Trend | None:
+    """None also if memory rose about as far before and came back, as with an epoch's outputs."""
+    points = [(each.first, each.held(place)[0]) for each in history if each.held(place)[0]]
+    if not (found := _rise(points)):
+        return None
+    halfway = found.level - found.bytes * found.steps / 2
+    high = [i for i, (step, level) in enumerate(points) if step < found.since and level >= halfway]
+    return None if high and _rise(points[: high[-1] + 1]) else found
+
+
+def _rise(points: Sequence[tuple[int, int]]) -> Trend | None:
+    """Of the longest stretch up to the last of these steps and levels that grew steadily."""
+    length = points[-1][0] - points[0][0] + 1 if points else 0
+    while length >= LEAST_STEPS:
+        first = points[-1][0] + 1 - length
+        cuts = [bisect.bisect(points, (first + length * i / PARTS, 0)) for i in range(PARTS + 1)]
+        floors = [min(points[a:b], key=lambda x: x[1]) for a, b in pairwise(cuts) if a < b]
+        rises = [after[1] - before[1] for before, after in pairwise(floors)]
+        # A cache that is about to level off rises ever less, or has stopped in the last part.
+        if len(floors) == PARTS and min(rises) > sum(rises) / len(rises) / 2:
+            (since, lowest), (latest, level) = floors[0], floors[-1]
+            if points[-1][1] - level > sum(rises) / len(rises) / 4:
+                rate = (level - lowest) / (latest - since)
+                return Trend(first, length, rate, points[-1][1])
+        length = length * 3 // 4
+    return None
+
+
+def _kept(snapshot: Snapshot, device: str) -> dict[KeptKey, float]:
+    """Bytes for each step, as last studied."""
+    rows = {key: row for key, row in snapshot.kept.items() if key.device == device}
+    latest = max((row.last_step for row in rows.values()), default=0)
+    return {key: row.bytes / row.calls for key, row in rows.items() if row.last_step == latest}
+
+
+def growth_findings(run: Run) -> Iterator[Finding]:
+    for device, place in devices_of(run.snapshot).items():
+        found = trend(run.history, place)
+        if not found or (grown := found.bytes * found.steps) < LEAST_BYTES:
+            continue
+        kept = _kept(run.snapshot, device)
+        if sum(kept.values()) < found.bytes / 2:
+            kept = {}
+        is_large = found.steps >= LEAST_UNEXPLAINED_STEPS and grown >= LEAST_UNEXPLAINED_BYTES
+        if kept or place or is_large:
+            yield _growth(run, device, found, kept)
+
+
+def _growth(run: Run, device: str, found: Trend, kept: Mapping[KeptKey, float]) -> Finding:
+    where = "the host" if device == "cpu" else device
+    detail = f"{size(found.bytes)} more on {where} each step since step {found.since:,}"
+    detail += f", to {size(found.level)}"
+    if capacity := capacity_of(run.snapshot, device):
+        peak, last = run.history[-1].held(devices_of(run.snapshot)[device])[1], run.history[-1]
+        left = max(0, (capacity - peak) // found.bytes)
+        when = f"in about {counted(left, 'more step')}"
+        when += f", or {duration(left * last.seconds / last.steps)}"
+        detail += f"; its {size(capacity)} are full {when if left else 'now'}"
+    lines, holders = Counter[Site](), Counter[Site | None]()
+    for key, nbytes in kept.items():
+        lines[key.site] += int(nbytes)
+        holders[key.holder] += int(nbytes) * key.by_graph
+    most = [(site, x) for site, x in largest(lines)[:3] if x >= lines.total() / 20]
+    made = ", ".join(f"{size(nbytes)} from {named(site)}" for site, nbytes in most)
+    if not kept:
+        advice = (
+            "No line's tensors were seen to stay. Look for a list, a dictionary or a cache that "
+            "each step adds to."
+        )
+    elif holders.total() > lines.total() / 2:
+        holder = holders.most_common(1)[0][0]
+        through = f", through the result of {named(holder)}" if holder else ""
+        advice = (
+            f"What stays of each step: {made}. Autograd's graphs keep it{through}. Call detach() "
+            "or item() on whatever is kept beyond its step."
+        )
+    else:
+        advice = (
+            f"What stays of each step: {made}. The program itself keeps these tensors, as in a "
+            "list or a cache. Let go of them, or bound their number."
+        )
+    site = most[0][0] if most else UNKNOWN_SITE
+    return Finding("memory_growth", "Memory grows with each step", site, detail, advice, 0.0)
+
+
+def largest(lines: Mapping[Site, int]) -> list[tuple[Site, int]]:
+    """Of two that are equal, the earlier line comes first."""
+    return sorted(lines.items(), key=lambda each: (-each[1], each[0].file, each[0].line))
+
+
+def named(site: Site) -> str:
+    return f"{site.label} (from {site.caller.label})" if site.caller else site.label
+
+
+def foreign_gpus(runs: Mapping[str, Run]) -> Iterator[Finding]:
+    """A rank's own GPU is the one that it has called most ops on."""
+    own: dict[str, str] = {}
+    for rank, run in runs.items():
+        calls = Counter[str]()
+        for op, row in run.snapshot.ops.items():
+            calls[op.device] += row.count
+        uses = [key for key in run.snapshot.device_uses if key.uuid]
+        if rank and uses:
+            own[rank] = max(uses, key=lambda key: calls[key.device]).uuid
+    for rank, mine in own.items():
+        snapshot = runs[rank].snapshot
+        for use in snapshot.device_uses:
+            owner = next((each for each, gpu in own.items() if gpu == use.uuid != mine), None)
+            if owner is None:
+                continue
+            peak = snapshot.memory.get(MemoryKey(use.device, "peak"), 0)
+            copied = Counter[Site]()
+            for key, tally in snapshot.copies.items():
+                copied[key.site] += tally.bytes * (key.dst == use.device)
+            site, most = (*copied.most_common(1), (use.site, 0))[0]
+            amount = f"up to {size(peak)}" if peak else "memory"
+            yield Finding(
+                "foreign_gpu",
+                "A rank uses another rank's GPU",
+                site if most and most >= peak / 2 else use.site,
+                f"it has held {amount} on {use.device}, which is rank {owner}'s",
+                "On a real GPU that also leaves a CUDA context there, of some hundred MiB. Call "
+                "torch.cuda.set_device before the first use of a GPU, and give torch.load a "
+                "map_location.",
+                0.0,
+                ranks=(rank,),
+            )

@@ -1,0 +1,111 @@
+"""One rank's run, as the yardstick of what is large."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+from obsrt.analysis.stacks import Stacks
+from obsrt.record.figures import Tally
+from obsrt.record.history import Steps
+from obsrt.record.keys import ACTIVITIES
+from obsrt.record.snapshot import Snapshot
+
+LEAST_TIMES = 3
+"""What has come fewer times is set-up, or a one-off."""
+
+LEAST_WINDOW = 10
+"""In steps: a line is judged over its own stretch of the run if that is so long. With no steps, it
+is the number of times that make a loop."""
+
+STEPS_FOR_EACH_TIME = 3
+CALLS_FOR_EACH_STEP = 32
+LARGE_BYTES = 64 * 2**20  # for each step, or in all
+
+
+def total(rows: Iterable[Tally]) -> Tally:
+    summed = Tally()
+    for row in rows:
+        is_first = not summed.calls
+        summed.calls += row.calls
+        summed.bytes += row.bytes
+        summed.seconds += row.seconds
+        summed.rounds = max(summed.rounds, row.rounds)
+        summed.repeats = max(summed.repeats, row.repeats)
+        summed.first_step = row.first_step if is_first else min(summed.first_step, row.first_step)
+        summed.last_step = max(summed.last_step, row.last_step)
+    return summed
+
+
+def counted(count: float, noun: str) -> str:
+    number = f"{count:,.{1 if count >= 0.1 else 3}f}".removesuffix(".0")
+    return f"{number} {noun if number == '1' else re.sub('y$', 'ie', noun) + 's'}"
+
+
+class Run:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.steps = snapshot.steps_ended
+        rounds = self.steps or total(snapshot.data_waits.values()).calls
+        self.rounds = rounds if rounds >= LEAST_TIMES else 0
+        """Its steps, or else a loader's batches. Zero if it has next to none."""
+
+        timed = snapshot.steps
+        self.in_step = timed.count > 0
+        self.activities = dict.fromkeys(ACTIVITIES, 0.0)
+        for key, seconds in snapshot.times.items():
+            self.activities[key.activity] += seconds * (key.in_step == self.in_step)
+        self.accounted = sum(self.activities.values())
+        self.seconds = timed.seconds / timed.count * self.steps if timed.count else snapshot.seconds
+
+    def each(self, amount: float) -> float:
+        return amount / (self.steps or 1)
+
+    def each_timed(self, seconds: float) -> float:
+        """For a figure of the anatomy, which leaves out an optimizer's first step."""
+        return seconds / (self.snapshot.steps.count or 1)
+
+    @functools.cached_property
+    def stacks(self) -> Stacks:
+        frames = {k: x for k, x in self.snapshot.frames.items() if k.in_step == self.in_step}
+        return Stacks(frames, self.accounted - self.activities["obsrt"])
+
+    @functools.cached_property
+    def history(self) -> list[Steps]:
+        """Of the thread that has spent most time in steps."""
+        threads: dict[int, list[Steps]] = defaultdict(list)
+        for steps in self.snapshot.history:
+            threads[steps.thread].append(steps)
+        return max(threads.values(), key=lambda own: sum(x.seconds for x in own), default=[])
+
+    def is_large(self, row: Tally, set_up_does_it: bool = True) -> bool:
+        """Moving a model makes many copies in a row. For the rest, calls alone can show a loop."""
+        times = row.repeats + 1 if set_up_does_it or self.rounds else row.calls
+        if times < LEAST_TIMES or (self.steps >= LEAST_TIMES and not row.last_step):
+            return False
+        if self.each(row.bytes) >= LARGE_BYTES:
+            return True
+        if times < LEAST_WINDOW and (not self.rounds or row.rounds < LEAST_TIMES):
+            return False
+        stretch = row.last_step - row.first_step
+        steps, times = (stretch, times - 1) if stretch >= LEAST_WINDOW else (self.rounds + 1, times)
+        return times * STEPS_FOR_EACH_TIME >= steps or row.calls >= CALLS_FOR_EACH_STEP * steps
+
+    def since(self, row: Tally, noun: str) -> str:
+        """Where the mean of all steps would mislead: `; 800 syncs in all, since step 60`."""
+        first, last = row.first_step, min(row.last_step, self.steps - 1)
+        in_all = f"; {counted(row.calls, noun)} in all,"
+        if self.steps < LEAST_TIMES:
+            return ""
+        if first >= self.steps:
+            return f"{in_all} after the last step"
+        gap = max(LEAST_TIMES, 2 * (last - first) // max(row.rounds - 1, 1))
+        if first == last:
+            return f"{in_all} in step {first:,}"
+        if self.steps - 1 - last > gap:
+            return f"{in_all} from step {first:,} to {last:,}"
+        if first > gap:
+            return f"{in_all} since step {first:,}"
+        if row.rounds < self.steps - LEAST_TIMES:
+            return f"{in_all} in {row.rounds:,} of {self.steps:,} steps"
+        return ""

@@ -1,0 +1,84 @@
+"""Finds the lines whose time is Python's, in the tree of sampled calls."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from obsrt.analysis.stacks import Call, Stacks
+from obsrt.record import sites
+from obsrt.record.keys import UNKNOWN_SITE, Site
+
+LEAST_VISITS = 5
+"""What was seen in fewer steps is a one-off."""
+
+PURITY = 0.8
+"""A call of a model has Python between its ops too. A slow line has little else."""
+
+_TORCHS_CHORES = ("/torch/serialization.py", "/torch/utils/tensorboard/")
+_WAITS = ("selectors", "socket", "socketserver", "threading", "queue", "connection", "_base")
+
+
+class SlowLine(NamedTuple):
+    site: Site
+    seconds: float
+    loads: bool  # whether a DataLoader has called it
+
+
+@dataclass
+class _Sum:
+    whole: float = 0.0
+    python: float = 0.0
+    visits: int = 0
+    depth: int = 0
+    loads: bool = False
+
+
+def slow_lines(stacks: Stacks, is_much: Callable[[float], bool]) -> list[SlowLine]:
+    """The innermost lines that account for the time. If it is spread out, that is their caller."""
+    python = _python_under(stacks)
+    sums: dict[Site, _Sum] = defaultdict(_Sum)
+    entries: dict[Site, list[Call]] = defaultdict(list)
+    for call in stacks.calls:
+        above = list(call.above())
+        if call.site != UNKNOWN_SITE and all(each.site != call.site for each in above):
+            entries[call.site].append(call)
+            own = sums[call.site]
+            own.whole += call.sampled.seconds * stacks.scale
+            own.python += python[call]
+            own.visits += call.sampled.visits
+            own.depth = max(own.depth, len(above))
+            own.loads |= any("/torch/utils/data/" in each.file for each in above)
+    found = []
+    for site in sorted(sums, key=lambda site: -sums[site].depth):
+        own = sums[site]
+        if not is_much(own.python) or own.python < PURITY * own.whole:
+            continue
+        if own.visits >= LEAST_VISITS:
+            found.append(SlowLine(site, own.python, own.loads))
+        for call in entries[site]:  # its callers are not to blame for it, even if it was a one-off
+            for outer in {each.site for each in call.above()} & sums.keys():
+                sums[outer].python -= python[call]
+                sums[outer].whole -= python[call]
+    return sorted(found, key=lambda line: -line.seconds)
+
+
+def _python_under(stacks: Stacks) -> dict[Call, float]:
+    """Without imports, torch's own overhead and waits, and a server's wait for a request."""
+    counts: dict[Call | None, bool] = {None: True}
+    imports: dict[Call | None, bool] = {None: False}
+    for call in stacks.calls:
+        imports[call] = imports[call.parent] or call.file.startswith("<frozen importlib")
+        if call.file.startswith(sites.own_directories()[:2]):
+            counts[call] = any(chore in call.file for chore in _TORCHS_CHORES)
+        else:
+            counts[call] = counts[call.parent] or not sites.is_runtime(call.file)
+    python: dict[Call, float] = defaultdict(float)
+    for call in reversed(stacks.calls):
+        module = call.file.rpartition("/")[2].removesuffix(".py")
+        is_idle = not call.in_step and module in _WAITS and sites.is_runtime(call.file)
+        if counts[call] and not imports[call] and not is_idle:
+            python[call] += call.sampled.own_python_seconds * stacks.scale
+        if call.parent:
+            python[call.parent] += python[call]
+    return python

@@ -1,0 +1,294 @@
+"""Says why a job that runs no ops stands still, or that nothing is wrong with it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
+
+from obsrt.analysis.finding import Finding
+from obsrt.analysis.sighting import Sighting, collective_named, line_named, named, ranks_named
+from obsrt.base.text import duration
+from obsrt.record.figures import Lasted, Waiting
+from obsrt.record.keys import UNKNOWN_SITE, GroupKey, Site, StallKey, UnderWayKey
+from obsrt.record.rank_lists import parsed
+from obsrt.record.snapshot import Snapshot
+from obsrt.record.whereabouts import Thread
+
+_MAX_CLAUSES = 6
+_DEBUGGERS = re.compile(r"/(pdb|pdbpp|debugger|pydevd)\.py$")
+
+_IN_ORDER = (
+    "Every rank must call the same collectives in the same order. Look for a condition that "
+    "differs between ranks, such as a loss, a clock or a number of batches, and let the ranks "
+    "agree on it first."
+)
+_HELD_UP = "Find what this line waits for, such as a lock, a file system or another process."
+_COMPUTES = (
+    "It is using the CPU, with no ops. If this work is meant to take so long, give the process "
+    "group a longer timeout. If not, look for a loop that never ends."
+)
+_STOPPED = "A signal such as SIGSTOP, or a debugger, has stopped it. To go on: kill -CONT {pids}"
+_IN_WORKER = (
+    "Find what this line waits for, such as a file system, or a lock that was held when the "
+    "worker was forked. With DataLoader(timeout=...), such a wait raises an error."
+)
+_ELSEWHERE = (
+    "They are on other hosts or not watched, and may just be busy. Run obsrt stacks on those "
+    "hosts, or open the Distributed dashboard, which names the rank."
+)
+_ALL_THERE = (
+    "No rank is missing. Check that all mean the same call, with tensors of the same size and "
+    "type, and then the network."
+)
+_UNSEEN = (
+    "It waits for a device, or for a collective that obsrt does not show. Look at the work that "
+    "was launched before this line, and at the GPU's use."
+)
+_ENDED = "A rank that leaves early strands the rest. Give all ranks the same number of batches."
+
+
+class Stall(NamedTuple):
+    key: StallKey
+    is_certain: bool = True  # or else it may be slow work, which shows when the job goes on
+    is_busy: bool = False  # what is waited for uses the CPU, or is out of sight and might
+
+
+class _Waiter(NamedTuple):
+    process: Sighting
+    key: UnderWayKey
+    waiting: Waiting
+
+
+def stall_findings(snapshot: Snapshot) -> Iterator[Finding]:
+    """The latest first."""
+    for key in sorted(snapshot.stalls, key=lambda each: -each.step):
+        yield finding_of(key, snapshot.stalls[key])
+
+
+def finding_of(key: StallKey, lasted: Lasted) -> Finding:
+    when = f"No progress for {duration(lasted.seconds)} after step {key.step:,}"
+    detail = f"{key.detail}. {when}{', and then it failed' * lasted.is_over}."
+    return Finding("stall", key.title, key.site, detail, key.advice, 0.0, ranks=key.ranks)
+
+
+def explain(processes: Sequence[Sighting], ended_ranks: Collection[str]) -> Stall | None:
+    """Takes all of a host's processes, none of which has run an op for a while."""
+    running = (thread for each in processes if not each.is_stopped for thread in each.threads)
+    if any(thread.activity == "compile" or _is_at_a_prompt(thread) for thread in running):
+        return None
+    job = _Job(processes, ended_ranks)
+    if stopped := [each for each in job.ranks if each.is_stopped]:
+        return job.stopped(stopped)
+    return job.disagreement() or (job.waits() if job.waiters else job.alone())
+
+
+def _is_at_a_prompt(thread: Thread) -> bool:
+    """Of pdb or one of its kin, or of an editor's debugger."""
+    return any(
+        frame.function in ("interaction", "do_wait_suspend") and _DEBUGGERS.search(frame.file)
+        for frame in thread.frames
+    )
+
+
+def disagreement(processes: Sequence[Sighting], seconds: float) -> Stall | None:
+    """Of ranks that have waited so long in different collectives, which time does not mend."""
+    job = _Job(processes, ())
+    job.waiters = [each for each in job.waiters if each.waiting.seconds >= seconds]
+    return job.disagreement()
+
+
+class _Job:
+    def __init__(self, processes: Sequence[Sighting], ended_ranks: Collection[str]) -> None:
+        self.processes, self.ended = processes, set(ended_ranks)
+        self.ranks = [each for each in processes if each.takes_part]
+        self.waiters = [
+            _Waiter(each, *oldest)
+            for each in self.ranks
+            if (oldest := each.collective) and not each.is_stopped
+        ]
+
+    def stopped(self, stopped: list[Sighting]) -> Stall:
+        clauses = [
+            f"{each.name} was last seen at {line_named(each.site)}, {duration(each.age)} before "
+            "the stall was noticed"
+            if each.threads
+            else f"{each.name} has no recorded line"
+            for each in stopped
+        ]
+        title = f"{named(stopped)} {_verb('is', stopped)} stopped"
+        advice = _STOPPED.format(pids=" ".join(str(each.pid) for each in stopped))
+        key = self._key(title, stopped, stopped[0].site, [*clauses, *_waits(self.waiters)], advice)
+        is_held_up = any(not each.is_stopped for each in self.ranks)
+        return Stall(key, is_certain=is_held_up)  # or else the job was suspended
+
+    def disagreement(self) -> Stall | None:
+        turns: dict[tuple[str, str, int], list[_Waiter]] = defaultdict(list)
+        for each in self.waiters:
+            if each.key.members and not each.key.is_paired:
+                turns[each.key.process_group, each.key.members, each.waiting.sequence].append(each)
+        for waiters in turns.values():
+            if len({each.key.collective for each in waiters}) > 1:
+                return self._at_odds("ranks are in different collectives", waiters, _IN_ORDER)
+        return None
+
+    def waits(self) -> Stall | None:
+        local = {each.rank for each in self.ranks}
+        missing = {each.process: self._missing(each) for each in self.waiters}
+        unseen = {each.process: _partners(each) - local for each in self.waiters}
+        awaited = {each for found in missing.values() for each in found}
+        # One that waits for another in turn is not the cause.
+        causes = [x for x in self.ranks if x in awaited and not (missing.get(x) or unseen.get(x))]
+        if causes:
+            return self._awaited(causes)
+        elsewhere = {rank for ranks in unseen.values() for rank in ranks}
+        if ended := elsewhere & self.ended:
+            title = f"{ranks_named(ended)} {_verb('has', ended)} ended, and others still wait"
+            return self._at_odds(title, self.waiters, _ENDED)
+        if not any(each.process.step_callers or each.process.working for each in self.waiters):
+            return None  # a server's ranks wait for their next request
+        if elsewhere:
+            title = (
+                f"this host waits for {'some of ' * (len(elsewhere) > 1)}{ranks_named(elsewhere)}"
+            )
+            stall = self._at_odds(title, self.waiters, _ELSEWHERE)
+            return stall._replace(is_certain=False, is_busy=True)
+        if awaited:
+            return self._at_odds("ranks wait for each other", self.waiters, _IN_ORDER)
+        stall = self._at_odds("a collective does not end", self.waiters, _ALL_THERE)
+        return stall._replace(is_certain=False)
+
+    def alone(self) -> Stall | None:
+        """No collective is known to be under way."""
+        working = [each for each in self.ranks if each.working]
+        for each in working:
+            if workers := self._stuck_workers(each):
+                return self._in_workers(each, workers)
+        if not working or any(map(_computes, self.ranks)):
+            return None
+        places: dict[Site, list[Sighting]] = defaultdict(list)
+        for each in working:
+            places[each.site].append(each)
+        odd_first = sorted(places.values(), key=lambda own: (_waits_unseen(own[0]), len(own)))
+        odd = odd_first[0]
+        clauses = [_whereabouts(own) for own in odd_first]
+        if _waits_unseen(odd[0]):
+            key = self._key("a wait does not end", odd, odd[0].site, clauses, _UNSEEN)
+            return Stall(key, is_certain=False)
+        return Stall(self._key("the job is stuck", odd, odd[0].site, clauses, _HELD_UP))
+
+    def _missing(self, waiter: _Waiter) -> list[Sighting]:
+        """The ranks of this host that have not joined its collective."""
+        key, partners = waiter.key, _partners(waiter)
+        group = GroupKey(key.process_group, key.members)
+        return [
+            each
+            for each in self.ranks
+            if each.rank in partners
+            and (key.is_paired or each.started.get(group, 0) < waiter.waiting.sequence)
+        ]
+
+    def _awaited(self, causes: list[Sighting]) -> Stall | None:
+        for each in causes:
+            if workers := self._stuck_workers(each):
+                return self._in_workers(each, workers)
+        # One with neither an optimizer nor an open step is a server between two requests.
+        if not all(each.step_callers or each.working for each in causes):
+            return None
+        is_busy = any(map(_computes, causes))
+        if is_busy and not all(each.threads for each in causes):  # it may be compiling
+            return None
+        places: dict[Site, list[Sighting]] = defaultdict(list)
+        for each in causes:
+            places[each.site].append(each)
+        waiters = [each for each in self.waiters if each.process not in causes]
+        clauses = [*map(_whereabouts, places.values()), *_waits(waiters)]
+        title, advice = f"the others wait for {named(causes)}", _COMPUTES if is_busy else _HELD_UP
+        key = self._key(title, causes, causes[0].site, clauses, advice)
+        return Stall(key, is_certain=not is_busy, is_busy=is_busy)
+
+    def _stuck_workers(self, process: Sighting) -> list[Sighting]:
+        """If it waits for a batch: those that are making one, or are stopped."""
+        if not process.thread or process.thread.phase != "data":
+            return []
+        return [
+            each
+            for each in self.processes
+            if each.is_worker
+            and process.pid in self._ancestors(each)
+            and each.rank == process.rank
+            and (each.is_stopped or each.site != UNKNOWN_SITE)
+        ]
+
+    def _ancestors(self, process: Sighting) -> set[int]:
+        """Its parent, and that one's too, since a fork server may stand between."""
+        return {process.parent, *(x.parent for x in self.processes if x.pid == process.parent)}
+
+    def _in_workers(self, process: Sighting, workers: list[Sighting]) -> Stall:
+        clauses = [_whereabouts([each]) for each in workers[:2]]
+        clauses += [f"so {_verb('is', workers[2:])} {len(workers) - 2} more"] * bool(workers[2:])
+        clauses.append(f"{process.name} waits for a batch at {line_named(process.site)}")
+        clauses += _waits([each for each in self.waiters if each.process is not process])
+        stopped = " ".join(str(each.pid) for each in workers if each.is_stopped)
+        title = f"a loader's worker is {'stopped' if stopped else 'stuck'}"
+        advice = _STOPPED.format(pids=stopped) if stopped else _IN_WORKER
+        is_busy = any(each.is_busy for each in workers)
+        key = self._key(title, [process], workers[0].site, clauses, advice)
+        return Stall(key, is_certain=not is_busy, is_busy=is_busy)
+
+    def _at_odds(self, title: str, waiters: list[_Waiter], advice: str) -> Stall:
+        odd = _by_place(waiters)[0]
+        ranks = [each.process for each in odd]
+        return Stall(self._key(title, ranks, odd[0].key.site, _waits(waiters), advice))
+
+    def _key(
+        self, title: str, odd: list[Sighting], site: Site, clauses: list[str], advice: str
+    ) -> StallKey:
+        detail = "; ".join(clauses[:_MAX_CLAUSES]) + "; and more" * bool(clauses[_MAX_CLAUSES:])
+        ranks = tuple(dict.fromkeys(each.rank for each in odd if each.rank))
+        step = max(each.steps for each in self.ranks)
+        return StallKey(site, title[0].upper() + title[1:], detail, advice, ranks, step)
+
+
+def _partners(waiter: _Waiter) -> set[str]:
+    key = waiter.key
+    return ({key.peer} if key.peer else parsed(key.members)) - {waiter.process.rank}
+
+
+def _by_place(waiters: list[_Waiter]) -> list[list[_Waiter]]:
+    """The odd ones first: the fewest, and then those whose call is not one of DDP's own."""
+    places: dict[object, list[_Waiter]] = defaultdict(list)
+    for each in waiters:
+        places[each.key, each.waiting.sequence].append(each)
+    return sorted(places.values(), key=lambda own: (len(own), own[0].key.in_backward))
+
+
+def _waits(waiters: list[_Waiter]) -> list[str]:
+    return [
+        f"{named(each.process for each in own)} {_verb('waits', own)} in "
+        + collective_named(own[0].key, own[0].waiting)
+        for own in _by_place(waiters)
+    ]
+
+
+def _whereabouts(alike: list[Sighting]) -> str:
+    first = alike[0]
+    op = f", in {first.thread.op}" if first.thread and first.thread.op else ""
+    if first.is_stopped:
+        return f"{first.name} is stopped"
+    return f"{named(alike)} {_verb('is', alike)} at {line_named(first.site)}{op}"
+
+
+def _computes(process: Sighting) -> bool:
+    """A wait for a GPU keeps a core busy too."""
+    return process.is_busy and not _waits_unseen(process)
+
+
+def _waits_unseen(process: Sighting) -> bool:
+    """For a device, or for a collective that is not shown."""
+    return bool(process.thread and process.thread.activity in ("syncs", "collectives"))
+
+
+def _verb(singular: str, subjects: Collection[object]) -> str:
+    return (
+        singular if len(subjects) == 1 else {"is": "are", "has": "have", "waits": "wait"}[singular]
+    )

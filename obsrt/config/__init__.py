@@ -1,1 +1,0 @@
-"""The settings, and reading them from flags, variables and a file."""

@@ -1,1 +1,0 @@
-"""Devices: their memory, and the simulated GPUs."""

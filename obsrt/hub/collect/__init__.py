@@ -1,0 +1,1 @@
+"""Reads a host's processes: their counts, their stalls and their ends."""

@@ -1,0 +1,206 @@
+"""Notices that a job has stopped making progress, says so once, and keeps it for the outputs."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from obsrt.analysis.stall import Stall, disagreement, explain, finding_of
+from obsrt.base.messages import harmless, say
+from obsrt.base.text import duration
+from obsrt.hub.collect import sightings
+from obsrt.hub.collect.processes import Living
+from obsrt.hub.collect.sightings import Look
+from obsrt.record import sites, whereabouts
+from obsrt.record.arena import NANOSECONDS, Arena
+from obsrt.record.figures import Lasted
+from obsrt.record.rows import Part, Reader, Rows
+from obsrt.views.stall import notice
+
+LEAST_SECONDS, MOST_SECONDS, USUAL_STEPS = 120, 300, 10
+"""The default limit is so many usual steps, within these bounds. NCCL gives up after 600 s."""
+
+BUSY_FACTOR, MOST_BUSY_EXTRA = 4, 180
+"""A process that others wait for has so many times the limit while it computes, within a bound."""
+
+BUSY_SHARE = 0.15  # of a core
+MAX_STALLS = 16
+GLANCE_SECONDS = 0.5
+
+AFTERMATH_SECONDS = 30
+"""A wait that times out is followed by a few ops, and then by the job's failure."""
+
+_DISAGREEMENT_SECONDS = 1.0
+_FROZEN_SECONDS = 10  # between two glances, as when a whole container was paused
+_PROGRESS = ("ops", "collectives_started")
+
+
+@dataclass
+class _Kept:
+    stall: Stall
+    since: float
+    until: float
+    is_over: bool = False
+    was_said: bool = False
+
+
+def limit_of(stall_after: float | str, usual_step: float) -> float:
+    if isinstance(stall_after, str):
+        return min(max(USUAL_STEPS * usual_step, LEAST_SECONDS), MOST_SECONDS)
+    return stall_after
+
+
+class Stalls:
+    """Progress is a step, an op or a collective in any of the host's processes."""
+
+    def __init__(
+        self, living: Callable[[], list[Living]], stall_after: float | str, url: str | None
+    ) -> None:
+        self._living, self._stall_after, self._url = living, stall_after, url
+        self._readers: dict[Arena, Reader] = {}
+        self._steps: dict[Arena, int] = {}
+        self._work: dict[Arena, int] = {}
+        self._ranks: set[str] = set()  # that have been alive
+        self._glanced = self._moved = self._judged = time.monotonic()
+        self._cpu: deque[tuple[float, dict[int, float]]] = deque(maxlen=3)
+        self._kept: dict[object, _Kept] = {}  # replaced whole, since other threads read it
+        self._current: _Kept | None = None
+        self._suspected: _Kept | None = None  # in case the job fails before the limit
+        self._said: set[object] = set()
+        self._passed: set[object] = set()  # the causes after which steps went on
+
+    @harmless
+    def look(self) -> None:
+        now = time.monotonic()
+        if not self._stall_after or now < self._glanced + GLANCE_SECONDS:
+            return
+        was_frozen, self._glanced = now > self._glanced + _FROZEN_SECONDS, now
+        processes = sightings.in_order(self._living())
+        self._ranks |= {each.rank for each in processes}
+        steps = {each.arena: each.arena.step for each in processes}
+        has_stepped, self._steps = _has_risen(self._steps, steps), steps
+        if has_stepped:
+            self._readers = {key: each for key, each in self._readers.items() if key in steps}
+            self._work = {key: each for key, each in self._work.items() if key in steps}
+            self._go_on(now, has_stepped=True)
+        elif any(steps.values()):
+            looks = self._looks(processes)
+            work = {each.process.arena: _work_of(each.rows) for each in looks}
+            has_worked, self._work = _has_risen(self._work, work), work
+            if has_worked or (was_frozen and not self._current):
+                self._go_on(now)
+            elif self._current:
+                self._current.until = now
+            else:
+                self._stand_still(looks, now)
+
+    def added_to(self, parts: dict[str, Part], has_failed: bool | None) -> dict[str, Part]:
+        """`has_failed` is None until the job has ended."""
+        if has_failed is None:
+            kept = [each for each in self._kept.values() if not each.is_over]
+        else:
+            kept = self._that_ended_the_job(has_failed)
+        for part in list(parts.values())[:1]:  # a stall is the whole job's
+            for each in kept:
+                row = [int((each.until - each.since) * NANOSECONDS), int(each.is_over)]
+                part.rows["stalls", each.stall.key] = row
+        return parts
+
+    def _that_ended_the_job(self, has_failed: bool) -> list[_Kept]:
+        """A pause that the job has outlived, as at a prompt or for a checkpoint, is no finding."""
+        now = time.monotonic()
+        if any(arena.step > steps for arena, steps in self._steps.items()):
+            self._go_on(now, has_stepped=True)
+        elif _has_risen(self._work, {x: _work_of(own.rows()) for x, own in self._readers.items()}):
+            self._go_on(now)
+
+        def is_to_blame(kept: _Kept) -> bool:
+            if kept.is_over:
+                return has_failed and now < kept.until + AFTERMATH_SECONDS
+            # A program that handles SIGTERM may end a hang with a clean exit.
+            return has_failed or (kept.stall.is_certain and _cause(kept.stall) not in self._passed)
+
+        kept = list(filter(is_to_blame, self._kept.values()))
+        if (late := self._suspected) and all(_cause(x.stall) != _cause(late.stall) for x in kept):
+            kept.append(late)
+        return kept
+
+    def _looks(self, processes: list[Living]) -> list[Look]:
+        tables = (*sightings.TABLES, *_PROGRESS, "steps")
+        self._readers = {
+            each.arena: self._readers.get(each.arena) or Reader(each.arena, tables)
+            for each in processes
+        }
+        return [Look(each, self._readers[each.arena].rows()) for each in processes]
+
+    def _go_on(self, now: float, has_stepped: bool = False) -> None:
+        self._moved = self._judged = now
+        self._cpu.clear()
+        if ended := self._current:
+            ended.is_over, self._current = True, None
+            if ended.was_said:
+                say(f"the job has gone on, after {duration(now - ended.since)}.")
+        if has_stepped:
+            self._passed.update(self._kept)
+            self._kept, self._suspected = {}, None
+
+    def _stand_still(self, looks: list[Look], now: float) -> None:
+        waits = (table == "collectives_under_way" for each in looks for table, _ in each.rows)
+        if sum(waits) > 1 and (
+            stall := disagreement(list(map(sightings.sighting, looks)), _DISAGREEMENT_SECONDS)
+        ):
+            self._suspected = _Kept(stall, self._moved, now)
+        limit, quiet = limit_of(self._stall_after, _usual_step(looks)), now - self._moved
+        is_first_due = self._judged < self._moved + limit <= now
+        if now < self._judged + limit / 4 and not is_first_due:
+            return
+        self._judged = now
+        busy = self._busy([each.process.pid for each in looks], now)
+        seen = [sightings.sighting(x, x.process.pid in busy, self._moved) for x in looks]
+        for each in looks:  # for the next time
+            whereabouts.ask(each.process.arena)
+        if quiet < limit or len(self._cpu) < 2 or not any(each.steps for each in seen):
+            return
+        stall = explain(seen, self._ranks - {each.rank for each in seen})
+        patience = limit + min((BUSY_FACTOR - 1) * limit, MOST_BUSY_EXTRA)
+        if stall and not (stall.is_busy and quiet < patience):
+            self._keep(_Kept(stall, self._moved, now))
+
+    def _busy(self, pids: list[int], now: float) -> set[int]:
+        uses = sightings.cpu_use(pids)
+        self._cpu.append((now, {pid: use.seconds for pid, use in uses.items()}))
+        then, before = self._cpu[0]
+        return {
+            pid
+            for pid, use in uses.items()
+            if use.is_runnable or use.seconds - before.get(pid, 0) > BUSY_SHARE * (now - then)
+        }
+
+    def _keep(self, kept: _Kept) -> None:
+        self._current, key, cause = kept, kept.stall.key, _cause(kept.stall)
+        if sites.is_allowed(key.site):
+            return
+        others = [each for each in self._kept.items() if each[0] != cause]
+        self._kept = dict([*others, (cause, kept)][-MAX_STALLS:])
+        if cause not in self._said:
+            self._said.add(cause)
+            kept.was_said = True
+            finding = finding_of(key, Lasted(kept.until - kept.since, False))
+            say(notice(finding, kept.stall.is_certain, self._url))
+
+
+def _cause(stall: Stall) -> object:
+    return stall.key.title, stall.key.site
+
+
+def _has_risen(before: dict[Arena, int], now: dict[Arena, int]) -> bool:
+    return any(count > before.get(key, 0) for key, count in now.items())
+
+
+def _work_of(rows: Rows) -> int:
+    return sum(sum(row) for (table, _), row in rows.items() if table in _PROGRESS)
+
+
+def _usual_step(looks: list[Look]) -> float:
+    timed = [row for each in looks if (row := each.rows.get(("steps", ())))]
+    return max((row[0] / NANOSECONDS / max(sum(row[1:]), 1) for row in timed), default=0.0)

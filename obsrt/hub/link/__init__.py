@@ -1,0 +1,1 @@
+"""How a watched process finds or starts its hub, and what the two tell each other."""

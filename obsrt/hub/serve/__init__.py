@@ -1,0 +1,1 @@
+"""The endpoint: its routes, and who may use them."""

@@ -1,1 +1,0 @@
-"""The one owner of what is running: wiring, launching and guards."""
