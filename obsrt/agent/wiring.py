@@ -15,9 +15,9 @@ from obsrt.agent.hooks.compiled import watching_compiled_code
 from obsrt.agent.hooks.garbage import watching_collections
 from obsrt.agent.hooks.gauges import Gauges
 from obsrt.agent.hooks.ranks import watch_ranks
+from obsrt.agent.hooks.stack_dumper import dumping_stacks
 from obsrt.agent.hooks.threads import watch_all_threads
 from obsrt.agent.hooks.waits import LoaderWatch, watch_synchronize
-from obsrt.agent.hooks.witness import witnessing
 from obsrt.agent.placement.placer import Placer
 from obsrt.agent.probe.base import Probe, Services
 from obsrt.agent.probe.choose import start_probe
@@ -58,7 +58,7 @@ def watch(
         say_once("only the native probe can check numerics. To get it, see obsrt doctor.")
     cleanup.callback(patches.undo)
     if has_hub:
-        cleanup.enter_context(witnessing(probe, ledger.arena))
+        cleanup.enter_context(dumping_stacks(probe, ledger.arena))
     watch_all_threads(patches, cleanup)
     gauges.keep_peaks(patches, probe)
     loaders.watch(patches, probe)

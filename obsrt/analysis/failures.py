@@ -22,13 +22,13 @@ _BY_ROLE = {
 
 def out_of_memory_findings(run: Run) -> Iterator[Finding]:
     errors = run.snapshot.out_of_memory
-    growing = next(growth_findings(run), None) if errors or run.snapshot.kills else None
+    growing = next(growth_findings(run), None) if errors or run.snapshot.oom_kills else None
     for device in sorted({key.device for key in errors}):
         rows = {key: row for key, row in errors.items() if key.device == device}
         last = max(rows, key=lambda key: (key.step, rows[key].bytes / rows[key].calls))
         cause = growing if _may_follow_from_growth(run, last) else None
         yield _error(last, sum(row.calls for row in rows.values()), cause, run.steps > 0)
-    for kill in run.snapshot.kills:
+    for kill in run.snapshot.oom_kills:
         steps = f", after {counted(run.steps, 'step')}" if run.steps else ""
         files = ", with mapped files," * (kill.resident > kill.limit)
         yield Finding(

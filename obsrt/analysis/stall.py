@@ -6,13 +6,19 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from obsrt.analysis.finding import Finding
-from obsrt.analysis.sighting import Sighting, collective_named, line_named, named, ranks_named
+from obsrt.analysis.process_state import (
+    ProcessState,
+    collective_named,
+    line_named,
+    named,
+    ranks_named,
+)
 from obsrt.base.text import duration
 from obsrt.record.figures import Lasted, Waiting
 from obsrt.record.keys import UNKNOWN_SITE, GroupKey, Site, StallKey, UnderWayKey
 from obsrt.record.rank_lists import parsed
 from obsrt.record.snapshot import Snapshot
-from obsrt.record.whereabouts import Thread
+from obsrt.record.stack_buffer import Thread
 
 _MAX_CLAUSES = 6
 _DEBUGGERS = re.compile(r"/(pdb|pdbpp|debugger|pydevd)\.py$")
@@ -54,7 +60,7 @@ class Stall(NamedTuple):
 
 
 class _Waiter(NamedTuple):
-    process: Sighting
+    process: ProcessState
     key: UnderWayKey
     waiting: Waiting
 
@@ -71,7 +77,7 @@ def finding_of(key: StallKey, lasted: Lasted) -> Finding:
     return Finding("stall", key.title, key.site, detail, key.advice, 0.0, ranks=key.ranks)
 
 
-def explain(processes: Sequence[Sighting], ended_ranks: Collection[str]) -> Stall | None:
+def explain(processes: Sequence[ProcessState], ended_ranks: Collection[str]) -> Stall | None:
     """Takes all of a host's processes, none of which has run an op for a while."""
     running = (thread for each in processes if not each.is_stopped for thread in each.threads)
     if any(thread.activity == "compile" or _is_at_a_prompt(thread) for thread in running):
@@ -90,7 +96,7 @@ def _is_at_a_prompt(thread: Thread) -> bool:
     )
 
 
-def disagreement(processes: Sequence[Sighting], seconds: float) -> Stall | None:
+def disagreement(processes: Sequence[ProcessState], seconds: float) -> Stall | None:
     """Of ranks that have waited so long in different collectives, which time does not mend."""
     job = _Job(processes, ())
     job.waiters = [each for each in job.waiters if each.waiting.seconds >= seconds]
@@ -98,7 +104,7 @@ def disagreement(processes: Sequence[Sighting], seconds: float) -> Stall | None:
 
 
 class _Job:
-    def __init__(self, processes: Sequence[Sighting], ended_ranks: Collection[str]) -> None:
+    def __init__(self, processes: Sequence[ProcessState], ended_ranks: Collection[str]) -> None:
         self.processes, self.ended = processes, set(ended_ranks)
         self.ranks = [each for each in processes if each.takes_part]
         self.waiters = [
@@ -107,7 +113,7 @@ class _Job:
             if (oldest := each.collective) and not each.is_stopped
         ]
 
-    def stopped(self, stopped: list[Sighting]) -> Stall:
+    def stopped(self, stopped: list[ProcessState]) -> Stall:
         clauses = [
             f"{each.name} was last seen at {line_named(each.site)}, {duration(each.age)} before "
             "the stall was noticed"
@@ -165,18 +171,18 @@ class _Job:
                 return self._in_workers(each, workers)
         if not working or any(map(_computes, self.ranks)):
             return None
-        places: dict[Site, list[Sighting]] = defaultdict(list)
+        places: dict[Site, list[ProcessState]] = defaultdict(list)
         for each in working:
             places[each.site].append(each)
         odd_first = sorted(places.values(), key=lambda own: (_waits_unseen(own[0]), len(own)))
         odd = odd_first[0]
-        clauses = [_whereabouts(own) for own in odd_first]
+        clauses = [_positions(own) for own in odd_first]
         if _waits_unseen(odd[0]):
             key = self._key("a wait does not end", odd, odd[0].site, clauses, _UNSEEN)
             return Stall(key, is_certain=False)
         return Stall(self._key("the job is stuck", odd, odd[0].site, clauses, _HELD_UP))
 
-    def _missing(self, waiter: _Waiter) -> list[Sighting]:
+    def _missing(self, waiter: _Waiter) -> list[ProcessState]:
         """The ranks of this host that have not joined its collective."""
         key, partners = waiter.key, _partners(waiter)
         group = GroupKey(key.process_group, key.members)
@@ -187,7 +193,7 @@ class _Job:
             and (key.is_paired or each.started.get(group, 0) < waiter.waiting.sequence)
         ]
 
-    def _awaited(self, causes: list[Sighting]) -> Stall | None:
+    def _awaited(self, causes: list[ProcessState]) -> Stall | None:
         for each in causes:
             if workers := self._stuck_workers(each):
                 return self._in_workers(each, workers)
@@ -197,16 +203,16 @@ class _Job:
         is_busy = any(map(_computes, causes))
         if is_busy and not all(each.threads for each in causes):  # it may be compiling
             return None
-        places: dict[Site, list[Sighting]] = defaultdict(list)
+        places: dict[Site, list[ProcessState]] = defaultdict(list)
         for each in causes:
             places[each.site].append(each)
         waiters = [each for each in self.waiters if each.process not in causes]
-        clauses = [*map(_whereabouts, places.values()), *_waits(waiters)]
+        clauses = [*map(_positions, places.values()), *_waits(waiters)]
         title, advice = f"the others wait for {named(causes)}", _COMPUTES if is_busy else _HELD_UP
         key = self._key(title, causes, causes[0].site, clauses, advice)
         return Stall(key, is_certain=not is_busy, is_busy=is_busy)
 
-    def _stuck_workers(self, process: Sighting) -> list[Sighting]:
+    def _stuck_workers(self, process: ProcessState) -> list[ProcessState]:
         """If it waits for a batch: those that are making one, or are stopped."""
         if not process.thread or process.thread.phase != "data":
             return []
@@ -219,12 +225,12 @@ class _Job:
             and (each.is_stopped or each.site != UNKNOWN_SITE)
         ]
 
-    def _ancestors(self, process: Sighting) -> set[int]:
+    def _ancestors(self, process: ProcessState) -> set[int]:
         """Its parent, and that one's too, since a fork server may stand between."""
         return {process.parent, *(x.parent for x in self.processes if x.pid == process.parent)}
 
-    def _in_workers(self, process: Sighting, workers: list[Sighting]) -> Stall:
-        clauses = [_whereabouts([each]) for each in workers[:2]]
+    def _in_workers(self, process: ProcessState, workers: list[ProcessState]) -> Stall:
+        clauses = [_positions([each]) for each in workers[:2]]
         clauses += [f"so {_verb('is', workers[2:])} {len(workers) - 2} more"] * bool(workers[2:])
         clauses.append(f"{process.name} waits for a batch at {line_named(process.site)}")
         clauses += _waits([each for each in self.waiters if each.process is not process])
@@ -241,7 +247,7 @@ class _Job:
         return Stall(self._key(title, ranks, odd[0].key.site, _waits(waiters), advice))
 
     def _key(
-        self, title: str, odd: list[Sighting], site: Site, clauses: list[str], advice: str
+        self, title: str, odd: list[ProcessState], site: Site, clauses: list[str], advice: str
     ) -> StallKey:
         detail = "; ".join(clauses[:_MAX_CLAUSES]) + "; and more" * bool(clauses[_MAX_CLAUSES:])
         ranks = tuple(dict.fromkeys(each.rank for each in odd if each.rank))
@@ -270,7 +276,7 @@ def _waits(waiters: list[_Waiter]) -> list[str]:
     ]
 
 
-def _whereabouts(alike: list[Sighting]) -> str:
+def _positions(alike: list[ProcessState]) -> str:
     first = alike[0]
     op = f", in {first.thread.op}" if first.thread and first.thread.op else ""
     if first.is_stopped:
@@ -278,12 +284,12 @@ def _whereabouts(alike: list[Sighting]) -> str:
     return f"{named(alike)} {_verb('is', alike)} at {line_named(first.site)}{op}"
 
 
-def _computes(process: Sighting) -> bool:
+def _computes(process: ProcessState) -> bool:
     """A wait for a GPU keeps a core busy too."""
     return process.is_busy and not _waits_unseen(process)
 
 
-def _waits_unseen(process: Sighting) -> bool:
+def _waits_unseen(process: ProcessState) -> bool:
     """For a device, or for a collective that is not shown."""
     return bool(process.thread and process.thread.activity in ("syncs", "collectives"))
 

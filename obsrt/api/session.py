@@ -108,7 +108,7 @@ class Session:
         own.update({("memory", key): [value] for key, value in host_memory(os.getpid())})
         for each in steps:
             history.add(each)
-        part = rows.Part(own, self._member.seat.run, steps, history.slow_steps)
+        part = rows.Part(own, self._member.rank_info.run, steps, history.slow_steps)
         return self._snapshot_of({self._member.rank: part})
 
     def report(self) -> Report:

@@ -20,9 +20,9 @@ from obsrt.hub.collect.processes import Processes, start_of
 from obsrt.hub.collect.stalls import Stalls
 from obsrt.hub.collect.start_up import StartUp
 from obsrt.hub.link import wire
-from obsrt.hub.link.launchers import Seat
+from obsrt.hub.link.launchers import RankInfo
 from obsrt.hub.outputs import import_writers, write_draft, write_outputs
-from obsrt.hub.serve.farewell import Farewell
+from obsrt.hub.serve.final_poll import FinalPoll
 from obsrt.record import rows, sources
 from obsrt.record.keys import MAX_RANKS, Build
 from obsrt.record.snapshot import Snapshot
@@ -53,7 +53,7 @@ class Hub:
         self._last_end = time.time()
         self._lead(given["first"])
         self._job = Job(given["program"], given["first"], given["started"], given["started"])
-        self._start_up, self._farewell = StartUp(), Farewell()
+        self._start_up, self._final_poll = StartUp(), FinalPoll()
         self._stalls = Stalls(self._processes.living, self._settings.stall_after, self._url)
         sources.begin(given["started"], given["script"])
         self._launcher = given["launcher"], start_of(given["launcher"])
@@ -94,7 +94,7 @@ class Hub:
         from obsrt.hub.serve.tracing import TRACE_PATH, Tracer
 
         metrics = Route("text/plain; version=0.0.4; charset=utf-8", self._scrape)
-        live = page.routes(self._snapshot, self._describe_job, self._farewell.wait)
+        live = page.routes(self._snapshot, self._describe_job, self._final_poll.wait)
         routes = {"/metrics": metrics, **live}
         tracer = Tracer(self._processes.living, self._build.probe, self._settings.anatomy)
         self._serving.callback(tracer.close)
@@ -174,7 +174,7 @@ class Hub:
 
     def _write_outputs(self) -> None:
         snapshot = self._snapshot(is_last=True)
-        told, self._summarized = self._summarized, (snapshot.ops, snapshot.kills)
+        told, self._summarized = self._summarized, (snapshot.ops, snapshot.oom_kills)
         write_outputs(self._settings, snapshot, with_summary=told != self._summarized)
 
     @harmless
@@ -198,7 +198,7 @@ class Hub:
         if not (len(self._joined) < self._expected and is_early and start_of(pid) == start):
             self._is_over = True
             self._job = dataclasses.replace(self._job, ended=self._last_end)
-            self._farewell.deliver()
+            self._final_poll.deliver()
             self._serving.close()
             self._control.close()
 
@@ -208,10 +208,10 @@ class Hub:
             with self._control.accept()[0] as connection:
                 pid = wire.peer_of(connection)
                 message, descriptor = wire.receive(connection)
-                if "seat" in message:
-                    seat = Seat(*message["seat"])
-                    self._processes.hear(pid, message["parent"], seat, descriptor)
-                    self._hear_of_job(pid, message, seat.rank or seat.task)
+                if "rank_info" in message:
+                    rank_info = RankInfo(*message["rank_info"])
+                    self._processes.hear(pid, message["parent"], rank_info, descriptor)
+                    self._hear_of_job(pid, message, rank_info.rank or rank_info.task)
                     if descriptor is not None and self._listeners:
                         self._start_up.watch(pid, descriptor)
                 answer = self._act(pid, message)
@@ -235,7 +235,7 @@ class Hub:
     def _act(self, pid: int, message: Any) -> Any:
         do = message["do"]
         if do in ("leave", "die", "end", "write"):
-            self._processes.kills.spare(pid)
+            self._processes.oom_kills.spare(pid)
         if do == "die":  # a process that fails to write the outputs has told its ending already
             self._note_ending(pid, Ending("terminated"))
         if do == "join" and message["leads"]:

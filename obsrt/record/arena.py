@@ -9,7 +9,7 @@
     steps    the number of steps written, and a ring of the latest. A slot's first word is one past
              its step's index, and zero while it is being written. The second is a checksum, since
              Python cannot order its loads, as it would have to on Arm.
-    board    where the threads are; see whereabouts.py
+    stacks   where the threads are; see stack_buffer.py
     keys     a line of JSON for each row: [its first counter, its table, its key]
     values   int64 counters, each row on cache lines of its own
     events   a line of JSON for each event of a trace
@@ -33,7 +33,7 @@ KEY_BYTES = 16 * 2**20
 VALUE_BYTES = 64 * 2**20
 TRACE_BYTES = 64 * 2**20
 STEP_SLOTS, STEP_WORDS = 1024, 104
-BOARD_PAGE_BYTES = 24 + 2**20
+STACK_BUFFER_PAGE_BYTES = 24 + 2**20
 NANOSECONDS = 10**9
 
 # The first counters are spare: for rows that find no room, their number, and the ops among them.
@@ -43,8 +43,8 @@ _KEYS_USED, _VALUES_USED, _OP_COST, _ROUND, _TURN, _STEP, _WAITING_SINCE = range
 _TRACE_ASKED, _TRACE_STEPS, _TRACE_BEGUN, _TRACE_DONE, _TRACE_USED, _TRACE_DROPPED = range(8, 14)
 _LINE_WORDS, _CHUNK_WORDS = 8, CHUNK // 8
 _REGIONS_BYTES, _HEADER_BYTES = 2**16, 128  # the first is a whole page on any processor
-_BOARD_START = _HEADER_BYTES + 8 * STEP_WORDS * (1 + STEP_SLOTS)
-_FIXED_BYTES = -((_BOARD_START + 16 + 2 * BOARD_PAGE_BYTES) // -CHUNK) * CHUNK
+_STACK_BUFFER_START = _HEADER_BYTES + 8 * STEP_WORDS * (1 + STEP_SLOTS)
+_FIXED_BYTES = -((_STACK_BUFFER_START + 16 + 2 * STACK_BUFFER_PAGE_BYTES) // -CHUNK) * CHUNK
 _REGION_BYTES = KEY_BYTES, VALUE_BYTES, TRACE_BYTES
 
 
@@ -70,9 +70,9 @@ class Arena:
         self.address = ctypes.addressof(self._regions)
         fixed = memoryview(memory)[_REGIONS_BYTES:]
         self._header = fixed[:_HEADER_BYTES].cast("q")
-        self._steps = fixed[_HEADER_BYTES:_BOARD_START].cast("q")
-        self.board = fixed[_BOARD_START:]
-        self.board_address = self.address + _REGIONS_BYTES + _BOARD_START
+        self._steps = fixed[_HEADER_BYTES:_STACK_BUFFER_START].cast("q")
+        self.stack_buffer = fixed[_STACK_BUFFER_START:]
+        self.stack_buffer_address = self.address + _REGIONS_BYTES + _STACK_BUFFER_START
         self._views: dict[int, memoryview] = {}  # of the values, by chunk
         # Once the native probe adds rows, under a lock of its own, it adds Python's too.
         self.append: Callable[[bytes, int], int] | None = None

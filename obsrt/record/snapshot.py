@@ -379,7 +379,7 @@ class Snapshot:
         ),
     )
     """In place of bytes, each call adds the number of its search, which tells the latest."""
-    kills: Mapping[k.KillKey, int] = table(layouts.Count, k.KillKey)
+    oom_kills: Mapping[k.KillKey, int] = table(layouts.Count, k.KillKey)
     """The hub writes these."""
     nonfinite: Mapping[k.NonfiniteKey, Tally] = table(layouts.Tallies, k.NonfiniteKey)
     models: Mapping[k.ModelKey, Tally] = table(layouts.Tallies, k.ModelKey)

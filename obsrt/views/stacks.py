@@ -5,21 +5,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from obsrt.analysis.sighting import Sighting, collective_named, named
+from obsrt.analysis.process_state import ProcessState, collective_named, named
 from obsrt.base.text import duration, printable
 from obsrt.record import sites
 from obsrt.record.keys import Site
-from obsrt.record.whereabouts import GAP, Thread
+from obsrt.record.stack_buffer import GAP, Thread
 
 STALE_SECONDS = 5
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _ROLES = {"main": "main thread", "autograd": "autograd's thread", "other": "another thread"}
 
-_Seen = tuple[Sighting, Thread]
+_Seen = tuple[ProcessState, Thread]
 
 
-def stacks(processes: Sequence[Sighting]) -> list[str]:
+def stacks(processes: Sequence[ProcessState]) -> list[str]:
     """Ranks come first, then their workers, and then other threads and processes."""
     alike: dict[object, list[_Seen]] = defaultdict(list)
     for process in processes:
@@ -55,7 +55,7 @@ def _importance(seen: _Seen) -> tuple[bool, bool]:
     return not is_chief, not process.takes_part
 
 
-def _with_pid(process: Sighting) -> str:
+def _with_pid(process: ProcessState) -> str:
     is_rank = process.rank and process.takes_part
     return f"{process.name} (pid {process.pid})" if is_rank else process.name
 
@@ -68,7 +68,7 @@ def _block(own: list[_Seen]) -> Iterator[str]:
         yield from _frame(frame, len(list(repeats)))
     if not thread.frames and thread.role != "autograd":
         yield "    Its stack could not be read: it kept changing, or is over 2,048 frames deep."
-    notes: dict[str, list[Sighting]] = defaultdict(list)
+    notes: dict[str, list[ProcessState]] = defaultdict(list)
     for process, thread in own:
         for note in _notes(process, thread):
             notes[note].append(process)
@@ -86,7 +86,7 @@ def _frame(frame: Site, times: int) -> Iterator[str]:
         yield f"      {source}"
 
 
-def _notes(process: Sighting, thread: Thread) -> Iterator[str]:
+def _notes(process: ProcessState, thread: Thread) -> Iterator[str]:
     if process.is_stopped:
         yield f"  stopped; this was recorded {duration(process.age)} ago"
     elif process.age > STALE_SECONDS:
@@ -100,6 +100,6 @@ def _notes(process: Sighting, thread: Thread) -> Iterator[str]:
         yield "  last ops: " + ", ".join(op + f" ({n} times)" * (n > 1) for op, n in runs)
 
 
-def _collectives(process: Sighting) -> Iterator[str]:
+def _collectives(process: ProcessState) -> Iterator[str]:
     for key, waiting in sorted(process.under_way.items(), key=lambda each: -each[1].seconds):
         yield f"  for {waiting.seconds:,.0f} s in {collective_named(key, waiting)}"

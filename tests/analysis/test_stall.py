@@ -2,12 +2,12 @@
 
 import pytest
 
-from obsrt.analysis.sighting import Sighting
+from obsrt.analysis.process_state import ProcessState
 from obsrt.analysis.stall import explain
 from obsrt.hub.collect.stalls import limit_of
 from obsrt.record.figures import Waiting
 from obsrt.record.keys import GroupKey, Site, UnderWayKey
-from obsrt.record.whereabouts import Thread
+from obsrt.record.stack_buffer import Thread
 
 LINE = Site("train.py", 7, "main")
 
@@ -16,7 +16,7 @@ def rank(number, waits_in=None, started=None, activity="python", is_marked=True,
     """Of two. `started` has the collectives that it has entered, by their group."""
     started = started or {"0": 5 if waits_in else 4}
     under_way = {UnderWayKey("all_reduce", waits_in, LINE, "0-1"): Waiting(5, 200.0)}
-    return Sighting(
+    return ProcessState(
         pid=100 + number,
         parent=1,
         rank=str(number),

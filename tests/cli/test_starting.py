@@ -163,7 +163,7 @@ def test_the_files_do_not_wait_for_a_sibling_that_is_not_watched(tmp_path):
 
 def seen(monkeypatch, variables):
     monkeypatch.setattr(os, "environ", variables)
-    return launchers.seat(), launchers.nearest_launch().siblings
+    return launchers.rank_info(), launchers.nearest_launch().siblings
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def seen(monkeypatch, variables):
     ids=["sbatch", "salloc", "srun --pty", "one task"],
 )
 def test_slurm_without_tasks_gives_no_rank_and_no_siblings(monkeypatch, variables):
-    assert seen(monkeypatch, variables) == (launchers.Seat(), 0)
+    assert seen(monkeypatch, variables) == (launchers.RankInfo(), 0)
 
 
 def test_each_node_knows_its_own_number_of_tasks(monkeypatch):

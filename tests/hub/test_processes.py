@@ -23,7 +23,7 @@ from processes import (
 
 from obsrt.base.settings import Settings
 from obsrt.hub.collect import processes
-from obsrt.hub.link.launchers import Seat
+from obsrt.hub.link.launchers import RankInfo
 from obsrt.record.arena import Arena
 from obsrt.record.keys import MAX_SITE_ROWS, OTHER_SITE, Site, SyncKey
 from obsrt.record.ledger import Ledger
@@ -145,7 +145,7 @@ def test_the_caps_hold_for_all_processes_together():
         descriptor = ledger.arena.renew(share=True)
         for line in range(MAX_SITE_ROWS // 2):
             ledger.syncs.row(SyncKey("op", "cpu", Site(f"{number}.py", line))).count()
-        family.hear(os.getpid(), 0, Seat(), descriptor)
+        family.hear(os.getpid(), 0, RankInfo(), descriptor)
         assert Arena(descriptor).lines_from(0) == ledger.arena.lines_from(0)
         os.close(descriptor)
     syncs = {

@@ -8,7 +8,7 @@ from counts import calls, line, sample, total
 import obsrt
 from obsrt.base.settings import Settings
 from obsrt.hub.collect.processes import Processes
-from obsrt.hub.link.launchers import Seat
+from obsrt.hub.link.launchers import RankInfo
 from obsrt.record import arena
 from obsrt.record.keys import MAX_SITE_ROWS, OTHER_SITE, Site, SyncKey
 from obsrt.record.ledger import Ledger
@@ -47,7 +47,7 @@ def test_a_hot_line_gets_in_among_any_number_of_warm_ones_and_the_table_stays_sm
 def test_on_the_hub_a_line_gets_in_once_it_is_hot_and_other_never_falls():
     family, ledgers = Processes(), [Ledger(Settings()) for _ in range(2)]
     for ledger in ledgers:
-        family.hear(os.getpid(), 0, Seat(), descriptor := ledger.arena.renew(share=True))
+        family.hear(os.getpid(), 0, RankInfo(), descriptor := ledger.arena.renew(share=True))
         os.close(descriptor)
     for number in range(MAX_SITE_ROWS):
         ledgers[0].syncs.row(key(number)).count()

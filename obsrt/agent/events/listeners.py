@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Protocol
 
-from obsrt.agent.attention import attending
+from obsrt.agent.slow_path import on_slow_path
 from obsrt.base.thread_state import TaskValue
 from obsrt.record.keys import CopyKey, SyncKey
 
@@ -20,7 +20,7 @@ listeners = TaskValue[tuple[Listener, ...]]()
 
 @contextlib.contextmanager
 def listening(*those: Listener) -> Iterator[None]:
-    with attending(), listeners.set(those):
+    with on_slow_path(), listeners.set(those):
         yield
 
 

@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from obsrt.agent.attention import attention
 from obsrt.agent.events.listeners import listeners
+from obsrt.agent.slow_path import slow_path
 from obsrt.base.patches import Patches, never_compiled
 from obsrt.base.thread_state import stack
 from obsrt.base.weak import WeakTable
@@ -90,7 +90,7 @@ class StepTimer:
                 return
             end(now - thread.started if stepped else None)
             thread.started, thread.optimizers = now, {id(optimizer)}
-            if attention.blocks:
+            if slow_path.blocks:
                 _tell_listeners()
 
         self._hooks = [

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from obsrt.agent.attention import attending, attention
+from obsrt.agent.slow_path import on_slow_path, slow_path
 from obsrt.record import sites
 from obsrt.record.keys import Site
 
@@ -25,7 +25,7 @@ _placing = _Placing()
 def _placing_for(site: Site) -> Iterator[None]:
     _placing.site = site
     try:
-        with attending():
+        with on_slow_path():
             yield
     finally:
         _placing.site = None
@@ -43,7 +43,7 @@ def _mark_gradient(copy: torch.Tensor, site: Site) -> None:
     node: Any = copy.grad_fn
     if node is not None:
         node.metadata[_SITE_KEY] = site  # its gradient crosses back for the same reason
-        attention.in_backward = 1
+        slow_path.in_backward = 1
 
 
 def write_back(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:

@@ -121,10 +121,10 @@ class Probe(ABC):
     def hold_sigterm(self, hub: str | None) -> None:  # noqa: B027 (only native code can)
         """Let the hub at this address write the job's files before a SIGTERM takes effect."""
 
-    def witness(self, arena: Arena | None) -> None:  # noqa: B027
-        """Keep writing the threads' stacks on this arena's board, or with None stop."""
+    def dump_stacks(self, arena: Arena | None) -> None:  # noqa: B027
+        """Keep writing the threads' stacks on this arena's stack buffer, or with None stop."""
 
-    def resume_witness(self) -> None:  # noqa: B027
+    def resume_stack_dumper(self) -> None:  # noqa: B027
         """After a fork."""
 
     @abstractmethod

@@ -10,15 +10,15 @@ from typing import Any, cast
 
 import torch
 
-from obsrt.agent.attention import attention
 from obsrt.agent.events.transfers import SET_UP_OPS, SLOW_HOST_OP_SECONDS, SYNCING_OPS
 from obsrt.agent.placement import copies
 from obsrt.agent.placement.rules import OPS_WITH_HOST_ARGUMENTS, Role, rules_for
 from obsrt.agent.probe import frames
 from obsrt.agent.probe.base import Marks, Probe
 from obsrt.agent.probe.inspecting import Inspector
+from obsrt.agent.probe.locations import Locations
 from obsrt.agent.probe.modules import ModuleNames
-from obsrt.agent.probe.places import Places
+from obsrt.agent.slow_path import slow_path
 from obsrt.base.device_labels import label
 from obsrt.base.errors import BuildError
 from obsrt.base.messages import harmless, say_once
@@ -59,9 +59,9 @@ class NativeProbe(Probe):
             function.restype, function.argtypes = result, cast(Any, arguments)
         self._operator = functools.cache(lambda name: quick.obsrt_operator(name.encode()))
         self._arenas: list[Arena] = []  # for as long as a thread may write to them
-        for each in (self._arenas, attention):  # daemon threads run ops while Python ends
+        for each in (self._arenas, slow_path):  # daemon threads run ops while Python ends
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(each))
-        self._native.obsrt_prepare(ctypes.byref(attention))
+        self._native.obsrt_prepare(ctypes.byref(slow_path))
         if why_not := frames.teach(quick):
             say_once(
                 f"cannot read the stacks of Python {platform.python_version()}: {why_not}. Each "
@@ -118,11 +118,13 @@ class NativeProbe(Probe):
         super().note_capture(change)
         self._quick.obsrt_note_capture(change)
 
-    def witness(self, arena: Arena | None) -> None:
-        self._quick.obsrt_witness(ctypes.c_void_p(arena.board_address if arena else None))
+    def dump_stacks(self, arena: Arena | None) -> None:
+        self._quick.obsrt_dump_stacks(
+            ctypes.c_void_p(arena.stack_buffer_address if arena else None)
+        )
 
-    def resume_witness(self) -> None:
-        self._quick.obsrt_resume_witness()
+    def resume_stack_dumper(self) -> None:
+        self._quick.obsrt_resume_stack_dumper()
 
     def enter(self, op: str) -> Any:
         return self._quick.obsrt_enter(self._operator(op))
@@ -147,7 +149,7 @@ class NativeProbe(Probe):
         ledger, quick = self.services.ledger, self._quick
         arena, settings = ledger.arena, ledger.settings
         quick.obsrt_forget_stacks()  # before the code that they held is let go
-        self._places = Places(ledger, self.services.transfers, quick.obsrt_forget_stacks)
+        self._locations = Locations(ledger, self.services.transfers, quick.obsrt_forget_stacks)
         self._arenas[:] = [*(x for x in self._arenas if quick.obsrt_holds(x.address)), arena]
         with lock:
             arena.append = functools.partial(quick.obsrt_add_row, arena.address)
@@ -189,17 +191,17 @@ class NativeProbe(Probe):
         watch(
             "place_rows(int arena, str op, Device src, Device dst, bool blocks, str kernel)"
             " -> int[]",
-            lambda *event: self._places.rows(*event),
+            lambda *event: self._locations.rows(*event),
             [],
         )
         watch(
             "sign_row(int arena, int site, int sign) -> int[]",
-            lambda *event: self._places.sign_row(*event),
+            lambda *event: self._locations.sign_row(*event),
             [0, 0],
         )
         watch(
             "early_read(int arena, str op, int download) -> ()",
-            lambda *event: self._places.early_read(*event),
+            lambda *event: self._locations.early_read(*event),
         )
         watch(
             "slow_on_host(str op, float seconds, int threads) -> bool",

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from obsrt.hub.collect.kills import Kills
-from obsrt.hub.link.launchers import Seat
+from obsrt.hub.collect.oom_kills import OomKills
+from obsrt.hub.link.launchers import RankInfo
 from obsrt.record.arena import Arena
 from obsrt.record.history import History
 from obsrt.record.host_memory import host_memory
@@ -59,8 +59,8 @@ class Living(NamedTuple):
 
 
 class _Process:
-    def __init__(self, pid: int, seat: Seat) -> None:
-        self.pid, self.seat, self._start = pid, seat, start_of(pid)
+    def __init__(self, pid: int, rank_info: RankInfo) -> None:
+        self.pid, self.rank_info, self._start = pid, rank_info, start_of(pid)
         self.rank = NO_RANK
         self.readers: list[Reader] = []
         self.arena: Arena | None = None  # that of its latest session
@@ -98,22 +98,22 @@ class Processes:
         self._histories: dict[str, History] = defaultdict(History)
         self._launching: set[str] = set()  # the tasks that start ranks, and so are none
         self._runs: dict[str, str] = defaultdict(str)  # by rank
-        self.kills = Kills()
+        self.oom_kills = OomKills()
         self._lock = threading.Lock()
 
-    def hear(self, pid: int, parent: int, seat: Seat, descriptor: int | None) -> None:
+    def hear(self, pid: int, parent: int, rank_info: RankInfo, descriptor: int | None) -> None:
         with self._lock:
-            if not seat.rank and parent in self._living:
-                seat = self._living[parent].seat
+            if not rank_info.rank and parent in self._living:
+                rank_info = self._living[parent].rank_info
             if pid in self._living and not self._living[pid].is_alive():
                 self._bury_all({pid})
-            process = self._living.setdefault(pid, _Process(pid, seat))
-            self.kills.follow(pid)
+            process = self._living.setdefault(pid, _Process(pid, rank_info))
+            self.oom_kills.follow(pid)
             moved = [process]
-            if seat.rank:
-                process.seat = seat
-                if seat.task not in (seat.rank, *self._launching):
-                    self._launching.add(seat.task)
+            if rank_info.rank:
+                process.rank_info = rank_info
+                if rank_info.task not in (rank_info.rank, *self._launching):
+                    self._launching.add(rank_info.task)
                     moved = list(self._living.values())
             for each in moved:
                 self._rank(each)
@@ -131,7 +131,7 @@ class Processes:
             ]
 
     def _rank(self, process: _Process) -> None:
-        rank, task, run = process.seat
+        rank, task, run = process.rank_info
         rank = self._ranks.fold(rank or (NO_RANK if task in self._launching else task))
         self._runs[rank] = run
         if rank != process.rank:  # what was served under another rank stays there
@@ -143,15 +143,15 @@ class Processes:
             self._bury_all({pid for pid, each in self._living.items() if not each.is_alive()})
 
     def _bury_all(self, dead: set[int]) -> None:
-        for pid, kill in self.kills.among(dead).items():
-            add_to(self._dead[self._living[pid].rank], [(("kills", kill), [1])])
+        for pid, kill in self.oom_kills.among(dead).items():
+            add_to(self._dead[self._living[pid].rank], [(("oom_kills", kill), [1])])
         for pid in dead:
             self._bury(self._living[pid])
 
     def look(self) -> None:
         """Often enough that a process's ring of steps does not come round."""
         with self._lock:
-            self.kills.look()
+            self.oom_kills.look()
             for process in self._living.values():
                 self._read_steps(process)
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from obsrt.analysis.stall import Stall, disagreement, explain, finding_of
 from obsrt.base.messages import harmless, say
 from obsrt.base.text import duration
-from obsrt.hub.collect import sightings
+from obsrt.hub.collect import process_states
+from obsrt.hub.collect.process_states import Reading
 from obsrt.hub.collect.processes import Living
-from obsrt.hub.collect.sightings import Look
-from obsrt.record import sites, whereabouts
+from obsrt.record import sites, stack_buffer
 from obsrt.record.arena import NANOSECONDS, Arena
 from obsrt.record.figures import Lasted
 from obsrt.record.rows import Part, Reader, Rows
@@ -75,7 +75,7 @@ class Stalls:
         if not self._stall_after or now < self._glanced + GLANCE_SECONDS:
             return
         was_frozen, self._glanced = now > self._glanced + _FROZEN_SECONDS, now
-        processes = sightings.in_order(self._living())
+        processes = process_states.in_order(self._living())
         self._ranks |= {each.rank for each in processes}
         steps = {each.arena: each.arena.step for each in processes}
         has_stepped, self._steps = _has_risen(self._steps, steps), steps
@@ -84,15 +84,15 @@ class Stalls:
             self._work = {key: each for key, each in self._work.items() if key in steps}
             self._go_on(now, has_stepped=True)
         elif any(steps.values()):
-            looks = self._looks(processes)
-            work = {each.process.arena: _work_of(each.rows) for each in looks}
+            readings = self._readings(processes)
+            work = {each.process.arena: _work_of(each.rows) for each in readings}
             has_worked, self._work = _has_risen(self._work, work), work
             if has_worked or (was_frozen and not self._current):
                 self._go_on(now)
             elif self._current:
                 self._current.until = now
             else:
-                self._stand_still(looks, now)
+                self._stand_still(readings, now)
 
     def added_to(self, parts: dict[str, Part], has_failed: bool | None) -> dict[str, Part]:
         """`has_failed` is None until the job has ended."""
@@ -125,13 +125,13 @@ class Stalls:
             kept.append(late)
         return kept
 
-    def _looks(self, processes: list[Living]) -> list[Look]:
-        tables = (*sightings.TABLES, *_PROGRESS, "steps")
+    def _readings(self, processes: list[Living]) -> list[Reading]:
+        tables = (*process_states.TABLES, *_PROGRESS, "steps")
         self._readers = {
             each.arena: self._readers.get(each.arena) or Reader(each.arena, tables)
             for each in processes
         }
-        return [Look(each, self._readers[each.arena].rows()) for each in processes]
+        return [Reading(each, self._readers[each.arena].rows()) for each in processes]
 
     def _go_on(self, now: float, has_stepped: bool = False) -> None:
         self._moved = self._judged = now
@@ -144,21 +144,23 @@ class Stalls:
             self._passed.update(self._kept)
             self._kept, self._suspected = {}, None
 
-    def _stand_still(self, looks: list[Look], now: float) -> None:
-        waits = (table == "collectives_under_way" for each in looks for table, _ in each.rows)
+    def _stand_still(self, readings: list[Reading], now: float) -> None:
+        waits = (table == "collectives_under_way" for each in readings for table, _ in each.rows)
         if sum(waits) > 1 and (
-            stall := disagreement(list(map(sightings.sighting, looks)), _DISAGREEMENT_SECONDS)
+            stall := disagreement(
+                list(map(process_states.state_of, readings)), _DISAGREEMENT_SECONDS
+            )
         ):
             self._suspected = _Kept(stall, self._moved, now)
-        limit, quiet = limit_of(self._stall_after, _usual_step(looks)), now - self._moved
+        limit, quiet = limit_of(self._stall_after, _usual_step(readings)), now - self._moved
         is_first_due = self._judged < self._moved + limit <= now
         if now < self._judged + limit / 4 and not is_first_due:
             return
         self._judged = now
-        busy = self._busy([each.process.pid for each in looks], now)
-        seen = [sightings.sighting(x, x.process.pid in busy, self._moved) for x in looks]
-        for each in looks:  # for the next time
-            whereabouts.ask(each.process.arena)
+        busy = self._busy([each.process.pid for each in readings], now)
+        seen = [process_states.state_of(x, x.process.pid in busy, self._moved) for x in readings]
+        for each in readings:  # for the next time
+            stack_buffer.ask(each.process.arena)
         if quiet < limit or len(self._cpu) < 2 or not any(each.steps for each in seen):
             return
         stall = explain(seen, self._ranks - {each.rank for each in seen})
@@ -167,7 +169,7 @@ class Stalls:
             self._keep(_Kept(stall, self._moved, now))
 
     def _busy(self, pids: list[int], now: float) -> set[int]:
-        uses = sightings.cpu_use(pids)
+        uses = process_states.cpu_use(pids)
         self._cpu.append((now, {pid: use.seconds for pid, use in uses.items()}))
         then, before = self._cpu[0]
         return {
@@ -201,6 +203,6 @@ def _work_of(rows: Rows) -> int:
     return sum(sum(row) for (table, _), row in rows.items() if table in _PROGRESS)
 
 
-def _usual_step(looks: list[Look]) -> float:
-    timed = [row for each in looks if (row := each.rows.get(("steps", ())))]
+def _usual_step(readings: list[Reading]) -> float:
+    timed = [row for each in readings if (row := each.rows.get(("steps", ())))]
     return max((row[0] / NANOSECONDS / max(sum(row[1:]), 1) for row in timed), default=0.0)

@@ -10,7 +10,7 @@ from obsrt.record.rows import NO_RANK
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # SLURM numbers a batch script and salloc's shell from here
 
 
-class Seat(NamedTuple):
+class RankInfo(NamedTuple):
     rank: str = NO_RANK  # from RANK or the process group
     task: str = NO_RANK  # from srun or mpirun. It is the rank, unless the task starts ranks itself.
     run: str = ""
@@ -25,10 +25,10 @@ class Launch(NamedTuple):
     host: tuple[str, ...] = ()  # with `run`, the same for the siblings
 
 
-def seat() -> Seat:
+def rank_info() -> RankInfo:
     own, task = _torchrun(), _task()
     run = own.run or task.run
-    return Seat(own.number, task.number, run_name(*run) if run else "")
+    return RankInfo(own.number, task.number, run_name(*run) if run else "")
 
 
 def nearest_launch() -> Launch:

@@ -38,11 +38,11 @@ class Member:
         self._sockets: list[socket.socket] = []
         self.is_child, self._is_missing = role.is_child, False
         self.url: str | None = None
-        self.seat = launchers.seat()
+        self.rank_info = launchers.rank_info()
 
     @property
     def rank(self) -> str:
-        return self.seat.rank or self.seat.task
+        return self.rank_info.rank or self.rank_info.task
 
     @property
     def has_hub(self) -> bool:
@@ -104,9 +104,9 @@ class Member:
 
     def take_rank(self, rank: int, address: str, port: object) -> None:
         """From a process group, whose ranks have met at that address."""
-        if not self.seat.rank:
-            run = self.seat.run or launchers.run_name(*launchers.meeting_point(address, port))
-            self.seat = self.seat._replace(rank=str(rank), run=run)
+        if not self.rank_info.rank:
+            run = self.rank_info.run or launchers.run_name(*launchers.meeting_point(address, port))
+            self.rank_info = self.rank_info._replace(rank=str(rank), run=run)
             self._send({"do": "rank"})
 
     def leave(
@@ -165,7 +165,7 @@ class Member:
     def _send(self, message: Any, descriptor: int | None = None, answered: bool = False) -> Any:
         if self.address is None:
             return None
-        about = {"seat": self.seat, "parent": os.getppid()}
+        about = {"rank_info": self.rank_info, "parent": os.getppid()}
         try:
             return wire.send(self.address, {**message, **about}, descriptor, answered)
         except (OSError, ValueError) as error:

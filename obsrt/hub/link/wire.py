@@ -1,6 +1,6 @@
 """Messages to the hub: one line of JSON on a socket with no file, perhaps with a descriptor.
 
-Each has a connection of its own, so a watched process keeps none open. `seat` and `parent`
+Each has a connection of its own, so a watched process keeps none open. `rank_info` and `parent`
 describe the sender, and `do` is one of these:
 
     join, share, rank   from any process

@@ -8,8 +8,8 @@ from http import HTTPStatus
 from typing import Any
 
 from obsrt.base.text import size
+from obsrt.hub.collect.process_states import in_order
 from obsrt.hub.collect.processes import Living
-from obsrt.hub.collect.sightings import in_order
 from obsrt.hub.serve.endpoint import DeclinedError
 from obsrt.record.arena import NANOSECONDS
 from obsrt.views import trace

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from obsrt.analysis.findings import findings, none_found
-from obsrt.analysis.sighting import line_named
+from obsrt.analysis.process_state import line_named
 from obsrt.record import sites
 from obsrt.record.figures import Histogram
 from obsrt.record.keys import MemoryKey, OpKey, Site

@@ -10,7 +10,7 @@ from counts import line, sample, total
 from processes import OBSRT, ROOT, run, script, succeed
 
 import obsrt
-from obsrt.agent.probe import places
+from obsrt.agent.probe import locations
 
 PROBE = ROOT / "obsrt" / "agent" / "probe"
 
@@ -61,9 +61,11 @@ def test_an_unknown_python_gets_its_lines_from_python_and_a_message(tmp_path):
 @pytest.fixture
 def asked(monkeypatch):
     """The ops for which the native probe has called Python."""
-    monkeypatch.setattr(places.attention, "in_backward", 0)  # which an earlier policy has set
-    ops, keys_of = [], places.keys_of
-    monkeypatch.setattr(places, "keys_of", lambda op, *rest: ops.append(op) or keys_of(op, *rest))
+    monkeypatch.setattr(locations.slow_path, "in_backward", 0)  # which an earlier policy has set
+    ops, keys_of = [], locations.keys_of
+    monkeypatch.setattr(
+        locations, "keys_of", lambda op, *rest: ops.append(op) or keys_of(op, *rest)
+    )
     return ops
 
 
@@ -92,7 +94,7 @@ def test_a_librarys_line_is_told_apart_by_its_caller(gpu):
 
 
 def test_code_at_the_address_of_code_that_has_gone_gets_its_own_line(gpu, monkeypatch):
-    monkeypatch.setattr(places, "MAX_STACKS", 10)
+    monkeypatch.setattr(locations, "MAX_STACKS", 10)
     x = torch.ones((), device=gpu)
     with obsrt.start(port=None, probe="native") as session:
         for number in range(300):

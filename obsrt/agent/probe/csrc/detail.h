@@ -7,9 +7,9 @@
 
 #include "levels.h"
 #include "sampler.h"
+#include "stack_dumper.h"
 #include "timeline.h"
 #include "watch.h"
-#include "witness.h"
 
 namespace obsrt::detail {
 
@@ -53,7 +53,7 @@ inline void decide(Thread& thread) {
 
 // At an op that has taken the detour. True if it is to be looked at.
 inline bool attend(Thread& thread) {
-  witness::resume();
+  stack_dumper::resume();
   if (session.anatomy == Anatomy::kOff) return thread.takes_detour = bool(session.inspects), false;
   sampler::start();
   thread.python = frames::this_thread();

@@ -1,7 +1,8 @@
 // Reads Python's frames, with neither the GIL nor Python's headers. It needs nothing of torch.
 //
 // While a thread is inside an op its own frames stand still, so they are read in place.
-// obsrt/agent/probe/frames.py has the offsets of each version, and checks them before they are used.
+// obsrt/agent/probe/frames.py has the offsets of each version, and checks them before they are
+// used.
 #pragma once
 
 #include <sys/uio.h>

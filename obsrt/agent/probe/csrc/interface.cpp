@@ -23,8 +23,8 @@ NameSet split_words(const char* text) {
 }  // namespace
 
 // Called once, before anything else.
-OBSRT_EXPORT void obsrt_prepare(const places::Attention* attention) {
-  places::attention = attention;
+OBSRT_EXPORT void obsrt_prepare(const locations::SlowPath* slow_path) {
+  locations::slow_path = slow_path;
   session.clock.calibrate();
   // A child must not inherit the lock from a thread that is adding a row.
   auto hold = [] { sampler::hold(), shared_mutex.lock(), own::mutex.lock(); };
@@ -129,7 +129,7 @@ OBSRT_EXPORT void obsrt_stop() {
 }
 
 // Makes each thread ask again for the rows of each stack.
-OBSRT_EXPORT void obsrt_forget_stacks() { ++places::epoch; }
+OBSRT_EXPORT void obsrt_forget_stacks() { ++locations::epoch; }
 
 // Books a wait that is no op, at the caller's line.
 OBSRT_EXPORT void obsrt_synced(const Operator* op, const char* device, double seconds) {

@@ -122,8 +122,8 @@ inline PyObject* end(PyObject*, PyObject* seconds) {
 
 // Returns the phase before. Inside an op, or the compiler, there are none.
 inline PyObject* phase(PyObject*, PyObject* number) {
-  witness::resume();  // a loader may wait for the workers that it has just forked, with no op
-                      // between
+  stack_dumper::resume();  // a loader may wait for the workers that it has just forked, with no op
+                           // between
   Thread& thread = this_thread();
   const bool is_watched = thread.join_session() && !thread.running;
   const Phase before = thread.phase, next = Phase(PyLong_AsLong(number));

@@ -79,7 +79,7 @@ enum Total {
 using Totals = std::array<int64_t, kTotals>;
 
 // The rows of one kind of copy or sync from one stack. Those that do not apply are null.
-struct Place {
+struct Location {
   Tally* copies = nullptr;
   Durations* copy_durations = nullptr;
   Tally* syncs = nullptr;
@@ -90,7 +90,7 @@ struct Place {
 using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 
 struct Download {
-  Place place;
+  Location location;
   WeakStorage storage;
   uint64_t shape;
   int64_t round;
@@ -112,8 +112,8 @@ struct Upload {
 struct Rows {
   std::vector<Durations*> ops[kDeviceSlots];
   ska::flat_hash_map<int, Counter*> errors;
-  ska::flat_hash_map<uint64_t, Place> places;  // by the hash of a stack
-  uint64_t places_epoch = 0;
+  ska::flat_hash_map<uint64_t, Location> locations;  // by the hash of a stack
+  uint64_t locations_epoch = 0;
   ska::flat_hash_map<int64_t, Tally*> signs;
   Seconds* overhead = nullptr;
   Counter* steps_ended = nullptr;

@@ -53,9 +53,9 @@ class Once {
   const Activity outer_;
 };
 
-C10_ALWAYS_INLINE void book_sync(Thread& thread, const Place& place, int64_t ns) {
-  if (!place.syncs) return;
-  place.syncs->count(thread.now(), ns);
+C10_ALWAYS_INLINE void book_sync(Thread& thread, const Location& location, int64_t ns) {
+  if (!location.syncs) return;
+  location.syncs->count(thread.now(), ns);
   bump(thread.totals[kSyncs]);
   thread.charge(kSyncNs, ns);
 }
@@ -64,7 +64,7 @@ C10_ALWAYS_INLINE void book_sync(Thread& thread, const Place& place, int64_t ns)
 C10_ALWAYS_INLINE void synced(Thread& thread, const Operator& op, c10::Device device, int64_t ns,
                               const char* kernel = "") {
   if (thread.is_current())
-    book_sync(thread, places::find(thread, {op, device, device, true, kernel}), ns);
+    book_sync(thread, locations::find(thread, {op, device, device, true, kernel}), ns);
 }
 
 inline void copied(Thread& thread, const at::Tensor& from, const at::Tensor& to, int64_t ns,
@@ -72,19 +72,20 @@ inline void copied(Thread& thread, const at::Tensor& from, const at::Tensor& to,
   if (!thread.is_current()) return;
   static const Operator& alone = operator_named({"aten::copy_", ""});
   const Operator& op = thread.running ? *thread.running : alone;
-  const Place place = places::find(thread, {op, from.device(), to.device(), wait.has_value(), why});
-  if (!place.copies) return;
+  const Location location =
+      locations::find(thread, {op, from.device(), to.device(), wait.has_value(), why});
+  if (!location.copies) return;
   const int64_t bytes = to.nbytes();
-  place.copies->count(thread.now(), ns, bytes);
-  place.copy_durations->observe(session.buckets, ns);
+  location.copies->count(thread.now(), ns, bytes);
+  location.copy_durations->observe(session.buckets, ns);
   bump(thread.totals[kCopies]);
   bump(thread.totals[kCopyBytes], bytes);
   thread.charge(kCopyNs, ns);
-  book_sync(thread, place, wait.value_or(0));
+  book_sync(thread, location, wait.value_or(0));
   const at::Tensor& on_host = from.is_cpu() ? from : to;
   if (on_host.is_cpu() && on_host.has_storage() && !on_host.is_nested()) {
-    (from.is_cpu() ? waste::uploaded : waste::downloaded)(thread, on_host, place);
-    if (!wait && to.is_cpu()) early::downloaded(thread, to, place.site);
+    (from.is_cpu() ? waste::uploaded : waste::downloaded)(thread, on_host, location);
+    if (!wait && to.is_cpu()) early::downloaded(thread, to, location.site);
   }
 }
 

@@ -2,7 +2,7 @@
 // obsrt/agent/events/waste.py does the same for the Python probe, and gives the reasons.
 #pragma once
 
-#include "places.h"
+#include "locations.h"
 
 namespace obsrt::waste {
 
@@ -13,7 +13,7 @@ constexpr size_t kRememberedUploads = 4000;
 
 inline uint64_t shape_of(const at::Tensor& tensor) {
   uint64_t hash = 1;
-  for (const int64_t size : tensor.sizes()) hash = places::mix(hash, size);
+  for (const int64_t size : tensor.sizes()) hash = locations::mix(hash, size);
   return hash;
 }
 
@@ -31,8 +31,8 @@ inline void count(Thread& thread, Sign sign, int64_t site, int64_t bytes) {
 }
 
 inline bool returns(Thread& thread, const Download& download, const at::Tensor& from,
-                    const Place& here) {
-  const Place& there = download.place;
+                    const Location& here) {
+  const Location& there = download.location;
   return download.round == thread.arena->round() &&
          (download.storage._unsafe_get_target() == from.storage().unsafeGetStorageImpl() ||
           (download.shape == shape_of(from) && here.function == there.function &&
@@ -42,8 +42,9 @@ inline bool returns(Thread& thread, const Download& download, const at::Tensor& 
 inline bool is_unchanged(Thread& thread, const at::Tensor& from) {
   const c10::Storage& storage = from.storage();
   if (!storage.resizable() || from.is_inference()) return false;
-  const uint64_t content = places::mix(
-      places::mix(shape_of(from), from.unsafeGetTensorImpl()->version_counter().current_version()),
+  const uint64_t content = locations::mix(
+      locations::mix(shape_of(from),
+                     from.unsafeGetTensorImpl()->version_counter().current_version()),
       from.storage_offset());
   const auto known = thread.uploads.find(storage.unsafeGetStorageImpl());
   if (known != thread.uploads.end())
@@ -54,21 +55,23 @@ inline bool is_unchanged(Thread& thread, const at::Tensor& from) {
   return false;
 }
 
-inline void downloaded(Thread& thread, const at::Tensor& to, const Place& place) {
-  thread.download = {place, to.storage().getWeakStorageImpl(), shape_of(to), thread.arena->round()};
+inline void downloaded(Thread& thread, const at::Tensor& to, const Location& location) {
+  thread.download = {location, to.storage().getWeakStorageImpl(), shape_of(to),
+                     thread.arena->round()};
 }
 
-inline void uploaded(Thread& thread, const at::Tensor& from, const Place& place) {
+inline void uploaded(Thread& thread, const at::Tensor& from, const Location& location) {
   const int64_t bytes = from.nbytes();
-  if (thread.download && returns(thread, *thread.download, from, place)) {
-    const int64_t other = thread.download->place.site;
-    count(thread, kRoundTrip, place.site, bytes);
-    if (other != place.site) count(thread, kRoundTrip, other, bytes);
+  if (thread.download && returns(thread, *thread.download, from, location)) {
+    const int64_t other = thread.download->location.site;
+    count(thread, kRoundTrip, location.site, bytes);
+    if (other != location.site) count(thread, kRoundTrip, other, bytes);
   } else if (is_unchanged(thread, from)) {
-    count(thread, kUnchanged, place.site, bytes);
+    count(thread, kUnchanged, location.site, bytes);
   }
   thread.download.reset();
-  if (bytes >= kWorthPinningBytes && !from.is_pinned()) count(thread, kUnpinned, place.site, bytes);
+  if (bytes >= kWorthPinningBytes && !from.is_pinned())
+    count(thread, kUnpinned, location.site, bytes);
 }
 
 }  // namespace obsrt::waste

@@ -17,7 +17,8 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 using torch::jit::Stack;
 
-// obsrt/agent/probe/keys.py says what each key is for. Only the Python probe has kernels on the second.
+// obsrt/agent/probe/keys.py says what each key is for. Only the Python probe has kernels on the
+// second.
 constexpr DispatchKey kOpKey = DispatchKey::TESTING_ONLY_GenericMode;
 constexpr DispatchKey kTransferKey = DispatchKey::TESTING_ONLY_GenericWrapper;
 constexpr DispatchKeySet kBelowOpKey(DispatchKeySet::FULL_AFTER, kOpKey);
@@ -209,8 +210,8 @@ class Span {
   int64_t start_;
 };
 
-// Calls one of the functions that obsrt/agent/probe/native.py defines as `_obsrt::` ops. The thread has
-// joined a session. Going through the dispatcher converts tensors and devices with no Python
+// Calls one of the functions that obsrt/agent/probe/native.py defines as `_obsrt::` ops. The thread
+// has joined a session. Going through the dispatcher converts tensors and devices with no Python
 // headers.
 class Callback {
  public:

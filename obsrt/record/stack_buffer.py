@@ -1,4 +1,4 @@
-"""Where a process's threads are, as csrc/witness.cpp writes it on the arena's board.
+"""Where a process's threads are, as csrc/stack_dumper.cpp writes it on the arena's stack buffer.
 
     header   int64s: the number of the latest request, and the pages written
     2 pages  int64s: the request that it answers, its time, the bytes in use; then a line of JSON
@@ -11,7 +11,7 @@ import json
 import struct
 from typing import Any, NamedTuple
 
-from obsrt.record.arena import BOARD_PAGE_BYTES, NANOSECONDS, Arena
+from obsrt.record.arena import NANOSECONDS, STACK_BUFFER_PAGE_BYTES, Arena
 from obsrt.record.keys import Site
 
 GAP = Site("")
@@ -32,7 +32,7 @@ class Thread(NamedTuple):
     frames: tuple[Site, ...]  # outermost first; none if they could not be read
 
 
-class Whereabouts(NamedTuple):
+class StackDump(NamedTuple):
     threads: tuple[Thread, ...]  # the main one first
     at: float  # by the host's monotonic clock
     answers: int
@@ -40,23 +40,23 @@ class Whereabouts(NamedTuple):
 
 def ask(arena: Arena) -> int:
     """For a new page within a tenth of a second. Its `answers` is at least the result."""
-    header = arena.board[:_HEADER_BYTES].cast("q")
+    header = arena.stack_buffer[:_HEADER_BYTES].cast("q")
     header[_ASKED] += 1
     return header[_ASKED]
 
 
-def read(arena: Arena) -> Whereabouts | None:
+def read(arena: Arena) -> StackDump | None:
     """The latest page, if there is one."""
-    header = arena.board[:_HEADER_BYTES].cast("q")
+    header = arena.stack_buffer[:_HEADER_BYTES].cast("q")
     for _ in range(_TRIES):
         if not (written := header[_WRITTEN]):
             break
-        page = arena.board[_HEADER_BYTES + written % 2 * BOARD_PAGE_BYTES :]
+        page = arena.stack_buffer[_HEADER_BYTES + written % 2 * STACK_BUFFER_PAGE_BYTES :]
         answers, at, used = _PAGE_HEADER.unpack_from(page)
         text = bytes(page[_PAGE_HEADER.size : _PAGE_HEADER.size + used])
         if header[_WRITTEN] == written:
             threads = tuple(_thread(json.loads(line)) for line in text.splitlines())
-            return Whereabouts(threads, at / NANOSECONDS, answers)
+            return StackDump(threads, at / NANOSECONDS, answers)
     return None
 
 

@@ -7,22 +7,22 @@ from collections.abc import Iterator
 from obsrt.record.layouts import lock
 
 
-class _Attention(ctypes.Structure):
+class SlowPath(ctypes.Structure):
     _fields_ = (
         ("blocks", ctypes.c_int64),  # that are open, on any thread, and must see each one
         ("in_backward", ctypes.c_int64),  # set for good once a gradient may cross for a policy
     )
 
 
-attention = _Attention()
+slow_path = SlowPath()
 
 
 @contextlib.contextmanager
-def attending() -> Iterator[None]:
+def on_slow_path() -> Iterator[None]:
     with lock:
-        attention.blocks += 1
+        slow_path.blocks += 1
     try:
         yield
     finally:
         with lock:
-            attention.blocks -= 1
+            slow_path.blocks -= 1

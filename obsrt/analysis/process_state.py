@@ -9,13 +9,13 @@ from obsrt.record import sites, sources
 from obsrt.record.figures import Waiting
 from obsrt.record.keys import UNKNOWN_SITE, GroupKey, Site, UnderWayKey
 from obsrt.record.rank_lists import spelled
-from obsrt.record.whereabouts import GAP, Thread
+from obsrt.record.stack_buffer import GAP, Thread
 
 _MAX_NAMES = 8
 
 
 @dataclass(frozen=True, eq=False)
-class Sighting:
+class ProcessState:
     pid: int
     parent: int
     rank: str
@@ -104,7 +104,7 @@ def ranks_named(ranks: Iterable[str]) -> str:
     return f"rank{'s' * (len(known) > 1)} {_listed(names)}"
 
 
-def named(processes: Iterable[Sighting]) -> str:
+def named(processes: Iterable[ProcessState]) -> str:
     ranks: list[str] = []
     others: list[str] = []
     for each in processes:

@@ -2,9 +2,10 @@
 // they hang or the process is stopped. It never takes the GIL.
 #pragma once
 
-namespace obsrt::witness {
+namespace obsrt::stack_dumper {
 
-// Any thread may call this. A fork ends the witness, as it does the sampler, and this restarts it.
+// Any thread may call this. A fork ends the dumper, as it does the sampler, and this restarts
+// it.
 void resume();
 
-}  // namespace obsrt::witness
+}  // namespace obsrt::stack_dumper

@@ -1,11 +1,11 @@
-#include "witness.h"
+#include "stack_dumper.h"
 
 #include "background.h"
 #include "export.h"
 #include "stacks.h"
 #include "thread.h"
 
-namespace obsrt::witness {
+namespace obsrt::stack_dumper {
 namespace {
 
 using frames::Address;
@@ -15,8 +15,8 @@ constexpr int64_t kTick = 100'000'000, kLongestPause = 10'000'000'000, kPauseFor
 constexpr size_t kMaxThreads = 256, kInnerFrames = 96, kOuterFrames = 32;
 constexpr int kTries = 3, kNextThread = 8;  // the latter an offset in a thread's state
 
-// obsrt/record/whereabouts.py describes it.
-struct Board {
+// obsrt/record/stack_buffer.py describes it.
+struct StackBuffer {
   Counter asked, written;
   struct Page {
     Counter answers, at, used;
@@ -71,7 +71,7 @@ own::Vector<Address> python_threads() {
   return states;
 }
 
-void write(Board& board, int64_t asked, stacks::Reader& reader, Address main) {
+void write(StackBuffer& buffer, int64_t asked, stacks::Reader& reader, Address main) {
   own::Map<Address, const Thread*> known;
   own::Vector<const Thread*> workers;
   bool is_in_backward = false;
@@ -81,7 +81,7 @@ void write(Board& board, int64_t asked, stacks::Reader& reader, Address main) {
     known[each.python] = &each;
     is_in_backward |= each.python && each.phase == kBackward;
   });
-  Board::Page& page = board.pages[(board.written + 1) % 2];
+  StackBuffer::Page& page = buffer.pages[(buffer.written + 1) % 2];
   size_t used = 0, threads = 0;
   auto add = [&](const char* role, const Thread* thread, const own::String& stack) {
     const own::String line = own::join("[\"", role, "\",", work_of(thread), ",", stack, "]\n");
@@ -102,16 +102,16 @@ void write(Board& board, int64_t asked, stacks::Reader& reader, Address main) {
   page.answers = asked;
   page.at = steady_ns();
   page.used = used;
-  ++board.written;
+  ++buffer.written;
 }
 
 void run();
 
 struct Control {
   std::mutex mutex;  // for starting and stopping
-  Board* board = nullptr;
+  StackBuffer* buffer = nullptr;
   Address main = 0;  // that thread's state
-  Background thread{"obsrt-witness", run};
+  Background thread{"obsrt-stacks", run};
   // These outlast a fork, so that a program which forks often pays no more.
   stacks::Reader reader;
   int64_t due = 0, answered = 0;
@@ -128,17 +128,17 @@ int64_t busy_ns() {
 
 void run() {
   while (control.thread.sleep(kTick)) {
-    const int64_t asked = control.board->asked;
+    const int64_t asked = control.buffer->asked;
     if (asked == control.answered && steady_ns() < control.due) continue;
     const int64_t before = busy_ns();
-    write(*control.board, control.answered = asked, control.reader, control.main);
+    write(*control.buffer, control.answered = asked, control.reader, control.main);
     control.due = steady_ns() + std::min((busy_ns() - before) * kPauseForEachBusyNs, kLongestPause);
   }
 }
 
 void start_thread() {
   is_paused = false;
-  if (control.board) control.thread.start();  // or else the process shows no stacks
+  if (control.buffer) control.thread.start();  // or else the process shows no stacks
 }
 
 void hold() {
@@ -163,20 +163,20 @@ void resume() {
   start_thread();
 }
 
-// Starts writing on this board, or with null stops. The caller holds the GIL.
-OBSRT_EXPORT void obsrt_witness(Board* board) {
+// Starts writing on this buffer, or with null stops. The caller holds the GIL.
+OBSRT_EXPORT void obsrt_dump_stacks(StackBuffer* buffer) {
   // Registered after the probe's own handlers, and so run before those take their locks.
   [[maybe_unused]] static const int registered = pthread_atfork(hold, let_go, let_child_go);
   std::lock_guard lock(control.mutex);
   control.thread.stop();
-  if (control.board) control.board->written = 0;
-  control.board = frames::are_copyable ? board : nullptr;
-  if (!control.board) return;
+  if (control.buffer) control.buffer->written = 0;
+  control.buffer = frames::are_copyable ? buffer : nullptr;
+  if (!control.buffer) return;
   control.main = python_threads().back();
   control.due = control.answered = 0;
   start_thread();
 }
 
-OBSRT_EXPORT void obsrt_resume_witness() { resume(); }
+OBSRT_EXPORT void obsrt_resume_stack_dumper() { resume(); }
 
-}  // namespace obsrt::witness
+}  // namespace obsrt::stack_dumper

@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from obsrt.agent.attention import attention
 from obsrt.agent.events.listeners import tell
 from obsrt.agent.events.origins import note_origin
 from obsrt.agent.events.transfers import Transfers, keys_of
 from obsrt.agent.placement.copies import placement_site
+from obsrt.agent.slow_path import slow_path
 from obsrt.record import sites
 from obsrt.record.keys import OTHER_SITE, EarlyReadKey, Route, Sign, SignKey, Site
 from obsrt.record.ledger import Ledger
@@ -19,11 +19,11 @@ from obsrt.record.ledger import Ledger
 MAX_STACKS = 8192
 """Past so many, all are forgotten, and found again as they come."""
 
-# In place of the id of the code whose frame decides a site. csrc/places.h has the same.
+# In place of the id of the code whose frame decides a site. csrc/locations.h has the same.
 _WHOLE_STACK, _ASK_AGAIN = 0, -1
 
 
-class Places:
+class Locations:
     """Each method is told its caller's arena, which may be an earlier session's."""
 
     def __init__(self, ledger: Ledger, transfers: Transfers, forget: Callable[[], None]) -> None:
@@ -37,7 +37,7 @@ class Places:
     def rows(
         self, arena: int, op: str, src: torch.device, dst: torch.device, blocks: bool, kernel: str
     ) -> list[int]:
-        """As `Place` in csrc/places.h, and then the deciding code. Empty if there are none."""
+        """As `Location` in csrc/locations.h, and then the deciding code. Empty with none."""
         is_ours = arena == self._ledger.arena.address
         return self._find(op, src, dst, blocks, kernel) if is_ours else []
 
@@ -77,7 +77,7 @@ class Places:
         number = self._number(site)
         self._sites[number] = site
         function = self._number((site.file, site.function))
-        is_for_good = has_copies and has_syncs and not placed and not attention.blocks
+        is_for_good = has_copies and has_syncs and not placed and not slow_path.blocks
         deciding = self._hold_stack() if is_for_good else _ASK_AGAIN
         return [copies, durations, syncs, number, function, site.line, deciding]
 

@@ -2,19 +2,19 @@
 //
 // A site depends only on the frames up to the first that is the user's own. So the walk hashes
 // frame after frame, and ends at the first hash that the thread knows. For a stack that it does not
-// know, obsrt/agent/probe/places.py finds the rows, and says which frame decided them.
+// know, obsrt/agent/probe/locations.py finds the rows, and says which frame decided them.
 #pragma once
 
 #include "stacks.h"
 #include "watch.h"
 
-namespace obsrt::places {
+namespace obsrt::locations {
 
-// obsrt/agent/attention.py sets these.
-struct Attention {
+// obsrt/agent/slow_path.py sets these.
+struct SlowPath {
   Counter blocks, in_backward;
 };
-inline const Attention* attention = nullptr;
+inline const SlowPath* slow_path = nullptr;
 
 // Moves on before Python lets go of the code whose addresses went into the hashes.
 inline std::atomic<uint64_t> epoch = 0;
@@ -54,41 +54,42 @@ struct Event {
   }
 };
 
-[[gnu::cold, gnu::noinline]] inline Place ask(Thread& thread, const Event& event, bool remember) {
+[[gnu::cold, gnu::noinline]] inline Location ask(Thread& thread, const Event& event,
+                                                 bool remember) {
   static const Callback& rows = *new Callback("_obsrt::place_rows", Callback::kInAnyOp);
   const auto arena = reinterpret_cast<int64_t>(&*thread.arena);
   const auto answer =
       rows({arena, event.op.name, event.from, event.to, event.blocks, event.kernel})[0]
           .toIntVector();
   if (answer.size() < 7) return {};
-  const Place place{reinterpret_cast<Tally*>(answer[0]),
-                    reinterpret_cast<Durations*>(answer[1]),
-                    reinterpret_cast<Tally*>(answer[2]),
-                    answer[3],
-                    answer[4],
-                    answer[5]};
-  if (place.copies) session.has_copied = true;
+  const Location location{reinterpret_cast<Tally*>(answer[0]),
+                          reinterpret_cast<Durations*>(answer[1]),
+                          reinterpret_cast<Tally*>(answer[2]),
+                          answer[3],
+                          answer[4],
+                          answer[5]};
+  if (location.copies) session.has_copied = true;
   const frames::Address deciding = answer[6];
   if (remember && deciding != kAskAgain) {
     walk(thread, event.hash(), [&](uint64_t hash, frames::Address code) {
-      return code == deciding && (thread.rows.places[hash] = place, true);
+      return code == deciding && (thread.rows.locations[hash] = location, true);
     });
   }
-  return place;
+  return location;
 }
 
-C10_ALWAYS_INLINE Place find(Thread& thread, const Event& event) {
-  const bool is_special = attention->blocks.load(std::memory_order_relaxed) ||
-                          (attention->in_backward.load(std::memory_order_relaxed) &&
+C10_ALWAYS_INLINE Location find(Thread& thread, const Event& event) {
+  const bool is_special = slow_path->blocks.load(std::memory_order_relaxed) ||
+                          (slow_path->in_backward.load(std::memory_order_relaxed) &&
                            (thread.is_worker || thread.backward_depth));
   if (is_special || !frames::are_readable()) [[unlikely]]
     return ask(thread, event, false);
-  auto& known = thread.rows.places;
-  if (const uint64_t now = epoch.load(); thread.rows.places_epoch != now) [[unlikely]] {
+  auto& known = thread.rows.locations;
+  if (const uint64_t now = epoch.load(); thread.rows.locations_epoch != now) [[unlikely]] {
     known.clear();
-    thread.rows.places_epoch = now;
+    thread.rows.locations_epoch = now;
   }
-  const Place* found = nullptr;
+  const Location* found = nullptr;
   walk(thread, event.hash(), [&](uint64_t hash, frames::Address) {
     const auto entry = known.find(hash);
     return entry != known.end() && (found = &entry->second);
@@ -96,4 +97,4 @@ C10_ALWAYS_INLINE Place find(Thread& thread, const Event& event) {
   return found ? *found : ask(thread, event, true);
 }
 
-}  // namespace obsrt::places
+}  // namespace obsrt::locations

@@ -8,7 +8,7 @@ DELIVERY_SECONDS = 2
 MAX_WAITING = 8  # so that scrapes always find a connection
 
 
-class Farewell:
+class FinalPoll:
     def __init__(self) -> None:
         self._ended, self._lock = threading.Event(), threading.Lock()
         self._waiting: set[threading.Thread] = set()

@@ -6,21 +6,21 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from obsrt.analysis.sighting import Sighting
+from obsrt.analysis.process_state import ProcessState
 from obsrt.base.settings import Settings
 from obsrt.hub.collect.processes import Living, is_stopped, stat_of
-from obsrt.record import whereabouts
+from obsrt.record import stack_buffer
 from obsrt.record.rows import Reader, Rows, tables_of
 
 TABLES = ("steps_ended", "step_callers", "collectives_started", "collectives_under_way")
 
 
-class Look(NamedTuple):
+class Reading(NamedTuple):
     process: Living
     rows: Rows  # of TABLES, at least
 
     @classmethod
-    def at(cls, process: Living) -> "Look":
+    def at(cls, process: Living) -> "Reading":
         return cls(process, Reader(process.arena, TABLES).rows())
 
 
@@ -28,14 +28,14 @@ def in_order(processes: list[Living]) -> list[Living]:
     return sorted(processes, key=lambda each: (len(each.rank), each.rank, each.pid))
 
 
-def sighting(look: Look, is_busy: bool = False, not_before: float = 0.0) -> Sighting:
+def state_of(look: Reading, is_busy: bool = False, not_before: float = 0.0) -> ProcessState:
     """A running process's stacks from before `not_before` are left out."""
     process, stat = look.process, stat_of(look.process.pid)
     tables: dict[str, Any] = tables_of(look.rows, Settings())
-    seen, stopped = whereabouts.read(process.arena), is_stopped(process.pid)
+    seen, stopped = stack_buffer.read(process.arena), is_stopped(process.pid)
     if seen and seen.at < not_before and not stopped:
         seen = None
-    return Sighting(
+    return ProcessState(
         pid=process.pid,
         parent=int(stat[1]) if stat else 0,
         rank=process.rank,

@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from obsrt.hub.collect.kills import Kills
+from obsrt.hub.collect.oom_kills import OomKills
 from obsrt.hub.collect.processes import Processes
-from obsrt.hub.link.launchers import Seat
+from obsrt.hub.link.launchers import RankInfo
 
 MIB = 2**20
 
@@ -26,9 +26,9 @@ def host(tmp_path):
         (folder / "cgroup").write_text("0::/\n")
         (folder / "status").write_text(f"VmHWM: {size * 1024} kB\nVmRSS: {size * 1024} kB\n")
     processes = Processes()
-    processes.kills = Kills(tmp_path)
+    processes.oom_kills = OomKills(tmp_path)
     for rank, each in enumerate(ranks):
-        processes.hear(each.pid, 0, Seat(str(rank), str(rank), "run"), None)
+        processes.hear(each.pid, 0, RankInfo(str(rank), str(rank), "run"), None)
     processes.bury_the_dead()
     yield processes, ranks, lambda: (group / "memory.events").write_text("oom 9\noom_kill 4\n")
     for each in ranks:
@@ -45,7 +45,7 @@ def end(*ranks, by=signal.SIGKILL):
 def victims(processes):
     processes.bury_the_dead()
     parts = processes.by_rank().items()
-    return {rank: key for rank, part in parts for table, key in part.rows if table == "kills"}
+    return {rank: key for rank, part in parts for table, key in part.rows if table == "oom_kills"}
 
 
 def test_the_largest_of_those_that_are_killed_is_the_victim(host):
@@ -65,7 +65,7 @@ def test_a_victim_is_known_after_its_parent_has_reaped_it(host):
 def test_a_process_that_said_it_was_ending_is_no_victim(host):
     processes, ranks, count_a_kill = host
     count_a_kill()
-    processes.kills.spare(ranks[1].pid)
+    processes.oom_kills.spare(ranks[1].pid)
     end(*ranks)
     assert list(victims(processes)) == ["0"]
 

@@ -53,7 +53,7 @@ class _Process:
         return None
 
 
-class Kills:
+class OomKills:
     def __init__(self, root: Path = Path("/")) -> None:
         self._root, self._measured = root, 0.0
         self._explained = self._count()
