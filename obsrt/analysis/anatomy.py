@@ -26,8 +26,7 @@ def anatomy(snapshot: Snapshot) -> Json | None:
     phases = {phase: sum(each.values()) for phase, each in times.items()}
     if not (whole := sum(phases.values())):
         return None
-    frames = {k: x for k, x in snapshot.frames.items() if k.in_step == in_step}
-    stacks = Stacks(frames, whole - times["other"]["obsrt"])  # which is on no line
+    stacks = Stacks(snapshot)
     found = {
         "per": "step" if in_step else "run",
         "seconds": whole,
@@ -35,8 +34,8 @@ def anatomy(snapshot: Snapshot) -> Json | None:
         "activities": {name: sum(each[name] for each in times.values()) for name in ACTIVITIES},
         "times": times,
         "modules": _modules(snapshot, in_step, scale, phases["forward"]),
-        "lines": stacks.lines(),
-        "flame": stacks.flame(),
+        "lines": stacks.lines(scale),
+        "flame": stacks.flame(scale),
         "device": _device(snapshot, times),
         "slow_steps": _slow_steps(snapshot),
     }

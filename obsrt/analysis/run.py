@@ -67,8 +67,7 @@ class Run:
 
     @functools.cached_property
     def stacks(self) -> Stacks:
-        frames = {k: x for k, x in self.snapshot.frames.items() if k.in_step == self.in_step}
-        return Stacks(frames, self.accounted - self.activities["obsrt"])
+        return Stacks(self.snapshot)
 
     @functools.cached_property
     def history(self) -> list[Steps]:

@@ -44,7 +44,7 @@ def slow_lines(stacks: Stacks, is_much: Callable[[float], bool]) -> list[SlowLin
         if call.site != UNKNOWN_SITE and all(each.site != call.site for each in above):
             entries[call.site].append(call)
             own = sums[call.site]
-            own.whole += call.sampled.seconds * stacks.scale
+            own.whole += call.sampled.seconds
             own.python += python[call]
             own.visits += call.sampled.visits
             own.depth = max(own.depth, len(above))
@@ -78,7 +78,7 @@ def _python_under(stacks: Stacks) -> dict[Call, float]:
         module = call.file.rpartition("/")[2].removesuffix(".py")
         is_idle = not call.in_step and module in _WAITS and sites.is_runtime(call.file)
         if counts[call] and not imports[call] and not is_idle:
-            python[call] += call.sampled.own_python_seconds * stacks.scale
+            python[call] += call.sampled.own_python_seconds
         if call.parent:
             python[call.parent] += python[call]
     return python

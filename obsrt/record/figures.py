@@ -82,3 +82,13 @@ class Sampled:
     own_gc_seconds: float = 0.0
     own_moment: float = 0.0  # each sample's seconds times its step's number, which shows a trend
     visits: int = 0  # the steps in which it was seen or, with none, the passes through a model
+
+    def plus(self, other: "Sampled", scale: float) -> "Sampled":
+        return Sampled(
+            self.seconds + other.seconds * scale,
+            self.own_seconds + other.own_seconds * scale,
+            self.own_python_seconds + other.own_python_seconds * scale,
+            self.own_gc_seconds + other.own_gc_seconds * scale,
+            self.own_moment + other.own_moment * scale,
+            self.visits + other.visits,
+        )

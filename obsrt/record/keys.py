@@ -330,6 +330,7 @@ class FrameKey(NamedTuple):
     file: str
     line: int
     function: str
+    phase: str
     in_step: bool
 
 

@@ -25,8 +25,8 @@ struct Node {
   Node* parent;
   uint64_t id;
   own::String key;
-  Samples* rows[2] = {};
-  int64_t pass = -1, visits = 0;  // the last that it was seen in, and those not yet in a row
+  Samples* rows[2][kPhases] = {};  // outside a step, and in one
+  int64_t pass = -1, visits = 0;   // the last that it was seen in, and those not yet in a row
 };
 
 // What has been seen of a thread since its last step ended. It counts once that step has ended too.
@@ -35,7 +35,7 @@ struct Pending {
     own::Vector<Address> chain;  // innermost first; they may get their names later
     int64_t ns = 0;
   };
-  own::Map<Node*, std::array<int64_t, 3>> nodes;  // all of the time, Python's, gc's
+  own::Map<Node*, std::array<int64_t, 3>> nodes[kPhases];  // all of the time, Python's, gc's
   own::Map<Address, InModule> modules;
   int64_t backward_ns = 0;
 };
@@ -140,10 +140,11 @@ class Sampler {
     watched.crossings += std::exchange(watched.was_forward, is_forward) != is_forward;
     if (Node* node =
             node_of(stack, is_in_step ? watched.steps : watched.crossings + arena->turn())) {
-      pending.nodes[node][0] += ns;
-      if (activity == kInGc) pending.nodes[node][2] += ns;
+      auto& times = pending.nodes[is_forward ? kForward : phase][node];
+      times[0] += ns;
+      if (activity == kInGc) times[2] += ns;
       // In a backward pass, autograd's threads do the work of one that only seems to be idle.
-      if (activity == kInPython && phase != kBackward) pending.nodes[node][1] += ns;
+      if (activity == kInPython && phase != kBackward) times[1] += ns;
     }
     if (phase == kBackward) pending.backward_ns += ns;
     if (is_forward && pending.modules.size() < kMaxNodes) {
@@ -208,18 +209,23 @@ class Sampler {
     const int64_t timed = thread.backward_ns,
                   untold = timed - std::exchange(watched.backward_ns, timed);
     if (in_step) pending.backward_ns = untold;
-    for (const auto& [leaf, ns] : pending.nodes) {
-      for (Node* node = leaf; node; node = node->parent) {
-        Samples*& row = node->rows[in_step];
-        if (!row) row = arena->add_row<Samples>("frames", node->key + json(in_step));
-        bump(row->ns, ns[0]);
-        bump(row->visits, std::exchange(node->visits, 0));
+    for (int phase = 0; phase < kPhases; ++phase) {
+      for (const auto& [leaf, ns] : pending.nodes[phase]) {
+        for (Node* node = leaf; node; node = node->parent) {
+          Samples*& row = node->rows[in_step][phase];
+          if (!row)
+            row = arena->add_row<Samples>(
+                "frames", own::join(node->key, "\"", kPhaseNames[phase], "\",", json(in_step)));
+          bump(row->ns, ns[0]);
+          bump(row->visits, std::exchange(node->visits, 0));
+        }
+        Samples& own = *leaf->rows[in_step][phase];
+        bump(own.own_ns, ns[0]);
+        bump(own.own_python_ns, ns[1]);
+        bump(own.own_gc_ns, ns[2]);
+        bump(own.own_moment, ns[0] / 1e6 * watched.steps + 0.5);
       }
-      Samples& own = *leaf->rows[in_step];
-      bump(own.own_ns, ns[0]);
-      bump(own.own_python_ns, ns[1]);
-      bump(own.own_gc_ns, ns[2]);
-      bump(own.own_moment, ns[0] / 1e6 * watched.steps + 0.5);
+      pending.nodes[phase].clear();
     }
     for (const auto& [_, in] : pending.modules) {
       const auto named =
@@ -233,7 +239,6 @@ class Sampler {
       for (auto& [_, module] : shared.by_name)
         add(module, kBackward, in_step, pending.backward_ns * module.backward_ns / whole);
     }
-    pending.nodes.clear();
     pending.modules.clear();
     pending.backward_ns = 0;
   }
