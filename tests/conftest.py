@@ -6,11 +6,10 @@ import signal
 
 import pytest
 import torch
-from finding import STEPS
+from finding import STEPS, findings
 from processes import ENVIRONMENT
 
 import obsrt
-from obsrt.analysis.findings import findings
 
 # A shell ignores Ctrl-C for what it runs in the background, and the tests' programs inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -110,6 +109,6 @@ def found(watch, gpu):
                 with obsrt.step():
                     body(step)
         by_the_clock = ("slowdown", "threads")
-        return [each for each in findings(session.snapshot()) if each.kind not in by_the_clock]
+        return [each for each in findings(session) if each.kind not in by_the_clock]
 
     return found

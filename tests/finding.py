@@ -4,7 +4,21 @@ import json
 
 from processes import OBSRT, succeed
 
+from obsrt.analysis import findings as analysis
+
 STEPS = 12
+
+
+def findings(session):
+    return analysis.findings(session._recording())
+
+
+def anatomy(session):
+    return session.report()["anatomy"]
+
+
+def summary(session):
+    return str(session.report())
 
 
 def kinds(findings):

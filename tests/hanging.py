@@ -57,25 +57,31 @@ class Job:
         (self.directory / f"{scene}.ended").touch()
 
     def live(self):
-        return json.loads(get(f"{self.url}/live.json"))
+        return json.loads(get(f"{self.url}/live.json"))["model"]
+
+    def stalled(self):
+        """What the page says of a stall."""
+        now = self.live()
+        first = now["findings"]["items"][:1] if now["state"] == "stalled" else []
+        return "".join(f"Stalled. {each['title']}: {each['detail']}" for each in first)
 
     def scrape(self):
         return get(f"{self.url}/metrics")
 
     def stall(self, words=""):
-        return self.until(lambda: words in (text := self.live()["stall"]) and text, "a stall")
+        return self.until(lambda: words in (text := self.stalled()) and text, "a stall")
 
     def go_on(self, scene):
         """Ends a scene that is a stall, and waits until the hub has seen that."""
         said = self.stall().partition("No progress")[0]
         self.end(scene)
-        self.until(lambda: said not in self.live()["stall"], "the end of the stall")
+        self.until(lambda: said not in self.stalled(), "the end of the stall")
 
     def stays_healthy(self, scene, seconds=3):
         self.reach(scene)
         notices, until = self.log.count(NOTICE), time.monotonic() + seconds
         while time.monotonic() < until:  # the absence of a stall is only seen over time
-            assert not self.live()["stall"], scene
+            assert not self.stalled(), scene
             time.sleep(0.5)
         assert self.log.count(NOTICE) == notices, self.log
         self.end(scene)

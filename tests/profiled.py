@@ -6,9 +6,9 @@ from collections import Counter
 
 import pytest
 import torch
+from finding import anatomy
 
 import obsrt
-from obsrt.analysis.anatomy import anatomy
 
 MARK = "module "
 
@@ -50,7 +50,7 @@ def profilers_shares(profile, seconds):
 
 
 def obsrts_shares(session):
-    found, shares = anatomy(session.snapshot()), Counter()
+    found, shares = anatomy(session), Counter()
     for row in found["modules"]:
         for phase in ("forward", "backward"):
             shares[row["kind"], phase] += row[f"{phase}_seconds"] / found["seconds"]

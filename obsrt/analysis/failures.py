@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from obsrt.analysis.finding import Finding
 from obsrt.analysis.memory import devices_of, growth_findings, largest, named, trend
-from obsrt.analysis.run import Run, counted
+from obsrt.analysis.run import Run, Runs, counted
 from obsrt.base.text import size
 from obsrt.record.keys import UNKNOWN_SITE, OutOfMemoryKey, Site
 
@@ -123,14 +123,19 @@ _BY_REASON = {
 }
 
 
-def nonfinite_findings(run: Run) -> Iterator[Finding]:
-    for key in sorted(run.snapshot.nonfinite, key=lambda key: key.step)[:1]:
+def nonfinite_findings(runs: Runs) -> Iterator[Finding]:
+    """Each rank's first. A rank that made one comes before those that it gave it to."""
+    firsts = [
+        (min(run.snapshot.nonfinite, key=lambda key: key.step), rank)
+        for rank, run in runs.items()
+        if run.snapshot.nonfinite
+    ]
+    for key, rank in sorted(firsts, key=lambda each: (each[0].step, each[0].why == "given")):
         advice = _BY_REASON.get(key.why, "")
         if key.in_backward and key.why == "finite":
             advice = (
                 "Its inputs were finite. The line's derivative is not finite there, as that of a "
                 "root or a logarithm at zero, or the gradients overflow their type."
             )
-        yield Finding(
-            "nonfinite", "The first value that is not finite", key.site, key.told, advice, 0.0
-        )
+        title = "The first value that is not finite"
+        yield Finding("nonfinite", title, key.site, key.told, advice, 0.0, ranks=(rank,))

@@ -2,9 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from obsrt.record import sites
+from obsrt.analysis.results import Fault, Place
 from obsrt.record.keys import Site
-from obsrt.record.statements import statement
+from obsrt.record.quotes import Quotes
 
 
 class Finding(NamedTuple):
@@ -22,17 +22,17 @@ class Finding(NamedTuple):
     can_change: bool = True  # or else only a library's authors can
     ranks: tuple[str, ...] = ()  # that have it
 
-    def as_json(self) -> dict[str, Any]:
-        return {
-            **self._asdict(),
-            **_place(self.site),
-            "caller": self.site.caller and _place(self.site.caller),
-            "inner": self.inner and _place(self.inner),
-            "ranks": list(self.ranks),
-        }
+    def quoted(self, quotes: Quotes) -> Fault:
+        inner = self.inner and Place(**_place(self.inner, quotes))
+        return Fault(**{**self._asdict(), **line_at(self.site, quotes), "inner": inner})
 
 
-def _place(site: Site) -> dict[str, Any]:
-    place = {**sites.as_json(site), "statement": statement(site)}
-    del place["caller"]
-    return place
+def line_at(site: Site, quotes: Quotes) -> dict[str, Any]:
+    """The fields of a `Line`."""
+    return {**_place(site, quotes), "caller": site.caller and Place(**_place(site.caller, quotes))}
+
+
+def _place(site: Site, quotes: Quotes) -> dict[str, Any]:
+    source, statement, _ = quotes.quote(site)
+    place = {"site": site.label, "file": site.file, "line": site.line, "function": site.function}
+    return {**place, "source": source, "statement": statement or source}

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from obsrt.analysis.finding import Finding
-from obsrt.analysis.run import LEAST_TIMES, LEAST_WINDOW, Run, counted, total
+from obsrt.analysis.run import LEAST_TIMES, LEAST_WINDOW, Run, counted, is_set_up, total
 from obsrt.analysis.slow_python import slow_lines
 from obsrt.analysis.stacks import standing_out
 from obsrt.base.text import duration
@@ -32,8 +32,8 @@ def python_findings(run: Run) -> Iterator[Finding]:
     slow = slow_lines(run.stacks, lambda seconds: _is_much(run, seconds))
     for site, waits in run.snapshot.data_waits.items():
         starts = run.snapshot.loader_starts.get(site, Tally())
-        set_up = starts.seconds / (starts.calls or 1)  # the workers have to start once
-        waited = waits.seconds - set_up
+        once = starts.seconds / (starts.calls or 1)  # the workers have to start once
+        waited = waits.seconds - once
         # Time between marked steps is in no step, so the wait may exceed their sum.
         share = min(1, waited / run.seconds)
         if share < STARVED_SHARE or not run.is_large(waits):
@@ -46,7 +46,7 @@ def python_findings(run: Run) -> Iterator[Finding]:
             "Raise the DataLoader's num_workers, up to the free cores. Else make each sample "
             "cheaper, or prepare the data ahead of time."
         )
-        if starts.seconds - set_up > waited / 2:
+        if starts.seconds - once > waited / 2:
             detail += f", most of it while its workers start, {starts.calls:,} times"
             advice = (
                 "The DataLoader starts new workers for each epoch. Set persistent_workers=True."
@@ -73,7 +73,7 @@ def python_findings(run: Run) -> Iterator[Finding]:
 
 def gc_findings(run: Run) -> Iterator[Finding]:
     seconds = run.activities["gc"]
-    pauses = sorted(steps.activities["gc"] / steps.steps for steps in run.history)
+    pauses = sorted(steps.seconds_in("gc") / steps.steps for steps in run.history)
     # Any program that has imported torch has a long collection now and then.
     one_offs = sum(pauses[1 - LEAST_TIMES :]) if run.in_step else LEAST_TIMES * LEAST_SECONDS
     if not _is_much(run, seconds - one_offs):
@@ -93,8 +93,8 @@ def gc_findings(run: Run) -> Iterator[Finding]:
 def thread_findings(run: Run) -> Iterator[Finding]:
     rows = run.snapshot.crowded_ops
     crowded = total(rows.values())
-    is_set_up = run.in_step and not crowded.last_step
-    if crowded.calls < LEAST_WINDOW or is_set_up or crowded.seconds < LEAST_SHARE * run.seconds:
+    is_little = crowded.calls < LEAST_WINDOW or crowded.seconds < LEAST_SHARE * run.seconds
+    if is_little or is_set_up(crowded, run.steps):
         return
     worst = max(rows, key=lambda key: rows[key].seconds)
     worst = worst._replace(processes=max(key.processes for key in rows))

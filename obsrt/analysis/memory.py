@@ -144,11 +144,11 @@ def foreign_gpus(runs: Mapping[str, Run]) -> Iterator[Finding]:
         uses = [key for key in run.snapshot.device_uses if key.uuid]
         if rank and uses:
             own[rank] = max(uses, key=lambda key: calls[key.device]).uuid
+    owners = {gpu: rank for rank, gpu in reversed(own.items())}
     for rank, mine in own.items():
         snapshot = runs[rank].snapshot
         for use in snapshot.device_uses:
-            owner = next((each for each, gpu in own.items() if gpu == use.uuid != mine), None)
-            if owner is None:
+            if use.uuid == mine or (owner := owners.get(use.uuid)) is None:
                 continue
             peak = snapshot.memory.get(MemoryKey(use.device, "peak"), 0)
             copied = Counter[Site]()

@@ -1,17 +1,19 @@
 """Findings from comparing steps: a rank's with the others', and late ones with early ones."""
 
 import bisect
+import operator
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from obsrt.analysis.finding import Finding
-from obsrt.analysis.run import LEAST_WINDOW, Run
+from obsrt.analysis.run import LEAST_WINDOW, Run, Runs
 from obsrt.analysis.stacks import standing_out
 from obsrt.analysis.verdict import ACTIVITY_WORDS, PHASE_WORDS
 from obsrt.base.text import duration
 from obsrt.record.history import Steps
 from obsrt.record.keys import ACTIVITIES, PHASES, Site
+from obsrt.record.rank_lists import listed, ranks_named
 
 LEAST_SECONDS = 5e-3
 """For each step. Less may be the machine's noise."""
@@ -20,56 +22,80 @@ STRAGGLER_SHARE = 0.25  # of its step
 SLOWDOWN_FACTOR = 1.5
 LEAST_STEPS = 2 * LEAST_WINDOW
 _WAITING = ("collectives", "syncs")  # on a GPU, the wait for other ranks shows at the next sync
+_IDLE = (*_WAITING, "obsrt")
 
 
-def _usual(history: Sequence[Steps], figure: Callable[[Steps], float]) -> float:
+def usual(history: Sequence[Steps], figure: Callable[[Steps], float]) -> float:
     """The median step's, so that one-offs count for nothing."""
     return statistics.median(figure(steps) / steps.steps for steps in history)
 
 
-def _busy(steps: Steps, phase: str) -> float:
-    times = steps.times[PHASES.index(phase) * len(ACTIVITIES) :]
-    return sum(
-        x for name, x in zip(ACTIVITIES, times, strict=False) if name not in (*_WAITING, "obsrt")
-    )
+def fifths(history: Sequence[Steps]) -> tuple[list[Steps], list[Steps]]:
+    """The first and the last."""
+    start, steps = history[0].first, sum(each.steps for each in history)
+    early = [each for each in history if each.first < start + steps // 5]
+    late = [each for each in history if each.first + each.steps > start + steps - steps // 5]
+    return early, late or [history[-1]]
 
 
-def stragglers(ranks: Mapping[str, Run]) -> Iterator[Finding]:
+def _waiting(steps: Steps) -> float:
+    return sum(map(steps.seconds_in, _WAITING))
+
+
+def _busy(history: Sequence[Steps], phase: str) -> float:
+    first = PHASES.index(phase) * len(ACTIVITIES)
+    times = operator.itemgetter(*(first + i for i, x in enumerate(ACTIVITIES) if x not in _IDLE))
+    return usual(history, lambda steps: sum(times(steps.times)))
+
+
+def stragglers(ranks: Runs, hosts: Mapping[str, Sequence[str]]) -> Iterator[Finding]:
+    """`hosts` has the ranks of each."""
     runs = {
         rank: run
         for rank, run in ranks.items()
         if rank and run.snapshot.collective_wait and len(run.history) >= LEAST_WINDOW
     }
-    busy = {
-        rank: {phase: _usual(run.history, lambda x: _busy(x, phase)) for phase in PHASES}  # noqa: B023
-        for rank, run in runs.items()
-    }
     if len(runs) < 2:
         return
-    rank = max(runs, key=lambda each: sum(busy[each].values()))
-    run, others = runs[rank], [each for each in runs if each != rank]
-    excess = {
-        x: busy[rank][x] - statistics.median(busy[each][x] for each in others) for x in PHASES
-    }
-    late, phase = sum(excess.values()), max(PHASES, key=excess.__getitem__)
-    step = _usual(run.history, lambda steps: steps.seconds)
-    waits = [
-        _usual(runs[x].history, lambda y: sum(y.activities[z] for z in _WAITING)) for x in others
-    ]
-    if late < max(LEAST_SECONDS, STRAGGLER_SHARE * step) or statistics.median(waits) < late / 2:
+    busy = {rank: {x: _busy(run.history, x) for x in PHASES} for rank, run in runs.items()}
+    work = {rank: sum(phases.values()) for rank, phases in busy.items()}
+    worst = max(work, key=work.__getitem__)
+    # Most ranks set the standard, or else those of the quickest host.
+    groups = ([work[x] for x in own if x in work and x != worst] for own in (work, *hosts.values()))
+    standard = min(statistics.median(each) for each in groups if each)
+    slow = [rank for rank in runs if work[rank] - standard > (work[worst] - standard) * 3 / 4]
+    others = [rank for rank in runs if rank not in slow]
+    if not slow or not others:
         return
-    own, *theirs = (_lines(runs[each]) for each in (rank, *others))
-    more = {at: x - statistics.median(each.get(at, 0) for each in theirs) for at, x in own.items()}
+
+    def excess(figure: Callable[[str], float]) -> float:
+        return statistics.median(map(figure, slow)) - statistics.median(map(figure, others))
+
+    phases = {phase: excess(lambda rank: busy[rank][phase]) for phase in PHASES}  # noqa: B023
+    late, phase = sum(phases.values()), max(PHASES, key=phases.__getitem__)
+    step = usual(runs[worst].history, lambda steps: steps.seconds)
+    if late < max(LEAST_SECONDS, STRAGGLER_SHARE * step):
+        return
+    if statistics.median(usual(runs[rank].history, _waiting) for rank in others) < late / 2:
+        return
+    lines = {rank: _lines(run) for rank, run in runs.items()}
+    more = {at: excess(lambda rank: lines[rank].get(at, 0)) for at in lines[worst]}  # noqa: B023
+    whole = [name for name, own in hosts.items() if own[1:] and set(own) <= set(slow)]
+    homes = [name for name, own in hosts.items() if set(own) & set(slow)] if len(hosts) > 1 else []
+    is_host = len(homes) == 1 and homes == whole
+    who = ranks_named(slow) + f", {'all ' * is_host}on {listed(homes)}," * bool(homes)
+    subject = "One host keeps" if is_host else "Some ranks keep" if slow[1:] else "One rank keeps"
     yield Finding(
         "straggler",
-        "One rank keeps the others waiting",
+        f"{subject} the others waiting",
         standing_out(more, late),
-        f"rank {rank} works {duration(late)} longer than the others in a step of {duration(step)}, "
-        f"most of that in {PHASE_WORDS[phase]}",
-        "All ranks go at its pace. Give each the same work: even out the batches, and take what "
-        "one rank alone does out of the step. If their work is the same, check its cores and GPU.",
+        f"{who} {'work' if slow[1:] else 'works'} {duration(late)} longer than the others in a "
+        f"step of {duration(step)}, most of that in {PHASE_WORDS[phase]}",
+        "All ranks go at the slowest's pace. Give each the same work: even out the batches, and "
+        "take what one rank alone does out of the step. If their work is the same, check its "
+        "cores and GPU.",
         late,
-        ranks=(rank,),
+        ranks=tuple(slow),
     )
 
 
@@ -89,25 +115,24 @@ def _slowdown(run: Run, history: list[Steps]) -> Iterator[Finding]:
     if steps < LEAST_STEPS:
         return
     start = history[0].first
-    early = [each for each in history if each.first < start + steps // 5]
-    late = [each for each in history if each.first + each.steps > start + steps - steps // 5]
-    before, after = (_usual(part, lambda x: x.programs_seconds) for part in (early, late))
+    early, late = fifths(history)
+    before, after = (usual(part, lambda x: x.programs_seconds) for part in (early, late))
     # A busy machine slows many steps, but hardly all of them.
     quickest = min(each.programs_seconds / each.steps for each in late)
     if quickest < SLOWDOWN_FACTOR * before or after - before < LEAST_SECONDS:
         return
 
     def growth(figure: Callable[[Steps], float]) -> float:
-        return _usual(late, figure) - _usual(early, figure)
+        return usual(late, figure) - usual(early, figure)
 
     quick = [x for x in history if x.programs_seconds / x.steps < before + (after - before) / 4]
     since = quick[-1].first + quick[-1].steps - 1
     detail = f"from {duration(before)} to {duration(after)}, since step {since:,}"
     if run.accounted:
         phase = max(PHASES, key=lambda name: growth(lambda x: x.phases[name]))
-        activity = max(ACTIVITIES, key=lambda name: growth(lambda x: x.activities[name]))
+        activity = max(ACTIVITIES, key=lambda name: growth(lambda x: x.seconds_in(name)))
         detail += f"; what grew most is {ACTIVITY_WORDS[activity]}, in {PHASE_WORDS[phase]}"
-    ops = [_usual(part, lambda x: x.ops) for part in (early, late)]
+    ops = [usual(part, lambda x: x.ops) for part in (early, late)]
     if ops[1] >= SLOWDOWN_FACTOR * ops[0] > 0:
         detail += f"; its ops went from {ops[0]:,.0f} to {ops[1]:,.0f}"
     middle = start + steps / 2

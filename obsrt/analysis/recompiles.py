@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from obsrt.analysis.finding import Finding
-from obsrt.analysis.run import Run, counted, total
+from obsrt.analysis.run import Run, counted, is_set_up, total
 from obsrt.record.keys import RecompileKey, Site
 
 LEAST_RECOMPILES = 4
@@ -34,8 +34,8 @@ def recompile_findings(run: Run) -> Iterator[Finding]:
     for code, keys in functions.items():
         built = total(rows[key] for key in keys if not key.gave_up)
         gave_up = any(key.gave_up for key in keys)
-        is_set_up = run.in_step and not built.last_step
-        if code is None or not (gave_up or (built.calls >= LEAST_RECOMPILES and not is_set_up)):
+        is_often = built.calls >= LEAST_RECOMPILES and not is_set_up(built, run.steps)
+        if code is None or not (gave_up or is_often):
             continue
         last = max(reversed(keys), key=lambda key: (key.gave_up, rows[key].last_step))
         detail = f"{code.function} ({code.label}) was compiled {counted(built.calls, 'more time')}"

@@ -2,17 +2,18 @@
 
 import functools
 import re
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from obsrt.analysis.stacks import Stacks
 from obsrt.record.figures import Tally
-from obsrt.record.history import Steps
-from obsrt.record.keys import ACTIVITIES
+from obsrt.record.history import Steps, by_thread
+from obsrt.record.keys import ACTIVITIES, SET_UP_STEPS
+from obsrt.record.quotes import Quotes
+from obsrt.record.recording import Recording
 from obsrt.record.snapshot import Snapshot
 
 LEAST_TIMES = 3
-"""What has come fewer times is set-up, or a one-off."""
+"""What has come fewer times is a one-off."""
 
 LEAST_WINDOW = 10
 """In steps: a line is judged over its own stretch of the run if that is so long. With no steps, it
@@ -37,14 +38,19 @@ def total(rows: Iterable[Tally]) -> Tally:
     return summed
 
 
+def is_set_up(row: Tally, steps: int) -> bool:
+    """Whether it has happened only then. A run that has not got beyond set-up is judged whole."""
+    return row.last_step < SET_UP_STEPS < steps
+
+
 def counted(count: float, noun: str) -> str:
     number = f"{count:,.{1 if count >= 0.1 else 3}f}".removesuffix(".0")
     return f"{number} {noun if number == '1' else re.sub('y$', 'ie', noun) + 's'}"
 
 
 class Run:
-    def __init__(self, snapshot: Snapshot) -> None:
-        self.snapshot = snapshot
+    def __init__(self, snapshot: Snapshot, quotes: Quotes) -> None:
+        self.snapshot, self.quotes = snapshot, quotes
         self.steps = snapshot.steps_ended
         rounds = self.steps or total(snapshot.data_waits.values()).calls
         self.rounds = rounds if rounds >= LEAST_TIMES else 0
@@ -67,20 +73,18 @@ class Run:
 
     @functools.cached_property
     def stacks(self) -> Stacks:
-        return Stacks(self.snapshot)
+        return Stacks(self.snapshot, self.quotes)
 
     @functools.cached_property
     def history(self) -> list[Steps]:
         """Of the thread that has spent most time in steps."""
-        threads: dict[int, list[Steps]] = defaultdict(list)
-        for steps in self.snapshot.history:
-            threads[steps.thread].append(steps)
-        return max(threads.values(), key=lambda own: sum(x.seconds for x in own), default=[])
+        threads = by_thread(self.snapshot.history)
+        return max(threads, key=lambda own: sum(x.seconds for x in own), default=[])
 
     def is_large(self, row: Tally, set_up_does_it: bool = True) -> bool:
         """Moving a model makes many copies in a row. For the rest, calls alone can show a loop."""
         times = row.repeats + 1 if set_up_does_it or self.rounds else row.calls
-        if times < LEAST_TIMES or (self.steps >= LEAST_TIMES and not row.last_step):
+        if times < LEAST_TIMES or is_set_up(row, self.steps):
             return False
         if self.each(row.bytes) >= LARGE_BYTES:
             return True
@@ -108,3 +112,10 @@ class Run:
         if row.rounds < self.steps - LEAST_TIMES:
             return f"{in_all} in {row.rounds:,} of {self.steps:,} steps"
         return ""
+
+
+Runs = Mapping[str, Run]
+
+
+def runs_of(recording: Recording) -> Runs:
+    return {rank: Run(part, recording.quotes) for rank, part in recording.snapshot.by_rank.items()}

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from obsrt.analysis.stacks import Call, Stacks
-from obsrt.record import sites
 from obsrt.record.keys import UNKNOWN_SITE, Site
+from obsrt.record.sites import Owner
 
 LEAST_VISITS = 5
 """What was seen in fewer steps is a one-off."""
@@ -48,7 +48,7 @@ def slow_lines(stacks: Stacks, is_much: Callable[[float], bool]) -> list[SlowLin
             own.python += python[call]
             own.visits += call.sampled.visits
             own.depth = max(own.depth, len(above))
-            own.loads |= any("/torch/utils/data/" in each.file for each in above)
+            own.loads |= any("/torch/utils/data/" in each.frame.file for each in above)
     found = []
     for site in sorted(sums, key=lambda site: -sums[site].depth):
         own = sums[site]
@@ -68,15 +68,15 @@ def _python_under(stacks: Stacks) -> dict[Call, float]:
     counts: dict[Call | None, bool] = {None: True}
     imports: dict[Call | None, bool] = {None: False}
     for call in stacks.calls:
-        imports[call] = imports[call.parent] or call.file.startswith("<frozen importlib")
-        if call.file.startswith(sites.own_directories()[:2]):
-            counts[call] = any(chore in call.file for chore in _TORCHS_CHORES)
+        imports[call] = imports[call.parent] or call.frame.file.startswith("<frozen importlib")
+        if call.owner is Owner.TORCH:
+            counts[call] = any(chore in call.frame.file for chore in _TORCHS_CHORES)
         else:
-            counts[call] = counts[call.parent] or not sites.is_runtime(call.file)
+            counts[call] = counts[call.parent] or not call.owner.is_runtime
     python: dict[Call, float] = defaultdict(float)
     for call in reversed(stacks.calls):
-        module = call.file.rpartition("/")[2].removesuffix(".py")
-        is_idle = not call.in_step and module in _WAITS and sites.is_runtime(call.file)
+        module = call.frame.file.rpartition("/")[2].removesuffix(".py")
+        is_idle = not call.frame.in_step and module in _WAITS and call.owner.is_runtime
         if counts[call] and not imports[call] and not is_idle:
             python[call] += call.sampled.own_python_seconds
         if call.parent:

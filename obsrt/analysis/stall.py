@@ -1,27 +1,23 @@
 """Says why a job that runs no ops stands still, or that nothing is wrong with it."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 from obsrt.analysis.finding import Finding
-from obsrt.analysis.process_state import (
-    ProcessState,
-    collective_named,
-    line_named,
-    named,
-    ranks_named,
-)
+from obsrt.analysis.processes import collective_named, line_named, named
 from obsrt.base.text import duration
-from obsrt.record.figures import Lasted, Waiting
-from obsrt.record.keys import UNKNOWN_SITE, GroupKey, Site, StallKey, UnderWayKey
-from obsrt.record.rank_lists import parsed
-from obsrt.record.snapshot import Snapshot
-from obsrt.record.stack_buffer import Thread
+from obsrt.record.figures import Waiting
+from obsrt.record.keys import UNKNOWN_SITE, GroupKey, Site, UnderWayKey
+from obsrt.record.process_state import ProcessState, Standstill
+from obsrt.record.rank_lists import parsed, ranks_named
+from obsrt.record.recording import Recording
+
+DISAGREEMENT_SECONDS = 1.0
+"""Ranks that have waited so long in different collectives are at odds, which time does not mend."""
 
 _MAX_CLAUSES = 6
-_DEBUGGERS = re.compile(r"/(pdb|pdbpp|debugger|pydevd)\.py$")
 
 _IN_ORDER = (
     "Every rank must call the same collectives in the same order. Look for a condition that "
@@ -40,7 +36,7 @@ _IN_WORKER = (
 )
 _ELSEWHERE = (
     "They are on other hosts or not watched, and may just be busy. Run obsrt stacks on those "
-    "hosts, or open the Distributed dashboard, which names the rank."
+    "hosts, or give obsrt report the files of all hosts, which names the rank."
 )
 _ALL_THERE = (
     "No rank is missing. Check that all mean the same call, with tensors of the same size and "
@@ -54,9 +50,13 @@ _ENDED = "A rank that leaves early strands the rest. Give all ranks the same num
 
 
 class Stall(NamedTuple):
-    key: StallKey
+    finding: Finding
     is_certain: bool = True  # or else it may be slow work, which shows when the job goes on
     is_busy: bool = False  # what is waited for uses the CPU, or is out of sight and might
+
+    @property
+    def cause(self) -> tuple[str, Site]:
+        return self.finding.title, self.finding.site
 
 
 class _Waiter(NamedTuple):
@@ -65,67 +65,67 @@ class _Waiter(NamedTuple):
     waiting: Waiting
 
 
-def stall_findings(snapshot: Snapshot) -> Iterator[Finding]:
-    """The latest first."""
-    for key in sorted(snapshot.stalls, key=lambda each: -each.step):
-        yield finding_of(key, snapshot.stalls[key])
+def stall_findings(recording: Recording) -> Iterator[Finding]:
+    """No host has made a step since any of them, so each host's first is the same one."""
+    hosts = [each.standstills for each in recording.hosts]
+    glimpses = [next((x for x in own if not x.is_stall), None) for own in hosts]
+    causes = set()
+    for stalls in zip_longest(*([x for x in own if x.is_stall] for own in hosts)):
+        seen = [own or glimpse for own, glimpse in zip(stalls, glimpses, strict=True)]
+        if stall := explain(_whole(list(filter(None, seen)))):
+            causes.add(stall.cause)
+            yield stall.finding
+    latest = [x or next(iter(own), None) for x, own in zip(glimpses, hosts, strict=True)]
+    if any(glimpses):  # the job may have failed before a limit was reached
+        job = _Job(_whole(list(filter(None, latest))))
+        job.waiters = [x for x in job.waiters if x.waiting.seconds >= DISAGREEMENT_SECONDS]
+        if (stall := job.disagreement()) and stall.cause not in causes:
+            yield stall.finding
 
 
-def finding_of(key: StallKey, lasted: Lasted) -> Finding:
-    when = f"No progress for {duration(lasted.seconds)} after step {key.step:,}"
-    detail = f"{key.detail}. {when}{', and then it failed' * lasted.is_over}."
-    return Finding("stall", key.title, key.site, detail, key.advice, 0.0, ranks=key.ranks)
+def _whole(hosts: Sequence[Standstill]) -> Standstill:
+    return Standstill(
+        tuple(process for each in hosts for process in each.processes),
+        tuple(rank for each in hosts for rank in each.ended_ranks),
+        max(each.seconds for each in hosts),
+        any(each.is_over for each in hosts),
+    )
 
 
-def explain(processes: Sequence[ProcessState], ended_ranks: Collection[str]) -> Stall | None:
-    """Takes all of a host's processes, none of which has run an op for a while."""
-    running = (thread for each in processes if not each.is_stopped for thread in each.threads)
-    if any(thread.activity == "compile" or _is_at_a_prompt(thread) for thread in running):
+def explain(standstill: Standstill) -> Stall | None:
+    if any(each.is_paused and not each.is_stopped for each in standstill.processes):
         return None
-    job = _Job(processes, ended_ranks)
+    job = _Job(standstill)
     if stopped := [each for each in job.ranks if each.is_stopped]:
         return job.stopped(stopped)
     return job.disagreement() or (job.waits() if job.waiters else job.alone())
 
 
-def _is_at_a_prompt(thread: Thread) -> bool:
-    """Of pdb or one of its kin, or of an editor's debugger."""
-    return any(
-        frame.function in ("interaction", "do_wait_suspend") and _DEBUGGERS.search(frame.file)
-        for frame in thread.frames
-    )
-
-
-def disagreement(processes: Sequence[ProcessState], seconds: float) -> Stall | None:
-    """Of ranks that have waited so long in different collectives, which time does not mend."""
-    job = _Job(processes, ())
-    job.waiters = [each for each in job.waiters if each.waiting.seconds >= seconds]
-    return job.disagreement()
-
-
 class _Job:
-    def __init__(self, processes: Sequence[ProcessState], ended_ranks: Collection[str]) -> None:
-        self.processes, self.ended = processes, set(ended_ranks)
-        self.ranks = [each for each in processes if each.takes_part]
+    def __init__(self, standstill: Standstill) -> None:
+        self.standstill, self.processes = standstill, standstill.processes
+        self.ranks = [each for each in self.processes if each.takes_part]
         self.waiters = [
-            _Waiter(each, *oldest)
+            _Waiter(each, *each.under_way[0])
             for each in self.ranks
-            if (oldest := each.collective) and not each.is_stopped
+            if each.under_way and not each.is_stopped
         ]
 
     def stopped(self, stopped: list[ProcessState]) -> Stall:
         clauses = [
-            f"{each.name} was last seen at {line_named(each.site)}, {duration(each.age)} before "
+            f"{named(each)} was last seen at {line_named(each.site)}, {duration(each.age)} before "
             "the stall was noticed"
             if each.threads
-            else f"{each.name} has no recorded line"
+            else f"{named(each)} has no recorded line"
             for each in stopped
         ]
-        title = f"{named(stopped)} {_verb('is', stopped)} stopped"
+        title = f"{named(*stopped)} {_verb('is', stopped)} stopped"
         advice = _STOPPED.format(pids=" ".join(str(each.pid) for each in stopped))
-        key = self._key(title, stopped, stopped[0].site, [*clauses, *_waits(self.waiters)], advice)
+        found = self._finding(
+            title, stopped, stopped[0].site, [*clauses, *_waits(self.waiters)], advice
+        )
         is_held_up = any(not each.is_stopped for each in self.ranks)
-        return Stall(key, is_certain=is_held_up)  # or else the job was suspended
+        return Stall(found, is_certain=is_held_up)  # or else the job was suspended
 
     def disagreement(self) -> Stall | None:
         turns: dict[tuple[str, str, int], list[_Waiter]] = defaultdict(list)
@@ -147,10 +147,10 @@ class _Job:
         if causes:
             return self._awaited(causes)
         elsewhere = {rank for ranks in unseen.values() for rank in ranks}
-        if ended := elsewhere & self.ended:
+        if ended := elsewhere.intersection(self.standstill.ended_ranks):
             title = f"{ranks_named(ended)} {_verb('has', ended)} ended, and others still wait"
             return self._at_odds(title, self.waiters, _ENDED)
-        if not any(each.process.step_callers or each.process.working for each in self.waiters):
+        if not any(each.process.has_loop or each.process.is_working for each in self.waiters):
             return None  # a server's ranks wait for their next request
         if elsewhere:
             title = (
@@ -165,7 +165,7 @@ class _Job:
 
     def alone(self) -> Stall | None:
         """No collective is known to be under way."""
-        working = [each for each in self.ranks if each.working]
+        working = [each for each in self.ranks if each.is_working]
         for each in working:
             if workers := self._stuck_workers(each):
                 return self._in_workers(each, workers)
@@ -178,19 +178,19 @@ class _Job:
         odd = odd_first[0]
         clauses = [_positions(own) for own in odd_first]
         if _waits_unseen(odd[0]):
-            key = self._key("a wait does not end", odd, odd[0].site, clauses, _UNSEEN)
-            return Stall(key, is_certain=False)
-        return Stall(self._key("the job is stuck", odd, odd[0].site, clauses, _HELD_UP))
+            found = self._finding("a wait does not end", odd, odd[0].site, clauses, _UNSEEN)
+            return Stall(found, is_certain=False)
+        return Stall(self._finding("the job is stuck", odd, odd[0].site, clauses, _HELD_UP))
 
     def _missing(self, waiter: _Waiter) -> list[ProcessState]:
-        """The ranks of this host that have not joined its collective."""
+        """The ranks in sight that have not joined its collective."""
         key, partners = waiter.key, _partners(waiter)
         group = GroupKey(key.process_group, key.members)
         return [
             each
             for each in self.ranks
             if each.rank in partners
-            and (key.is_paired or each.started.get(group, 0) < waiter.waiting.sequence)
+            and (key.is_paired or dict(each.started).get(group, 0) < waiter.waiting.sequence)
         ]
 
     def _awaited(self, causes: list[ProcessState]) -> Stall | None:
@@ -198,7 +198,7 @@ class _Job:
             if workers := self._stuck_workers(each):
                 return self._in_workers(each, workers)
         # One with neither an optimizer nor an open step is a server between two requests.
-        if not all(each.step_callers or each.working for each in causes):
+        if not all(each.has_loop or each.is_working for each in causes):
             return None
         is_busy = any(map(_computes, causes))
         if is_busy and not all(each.threads for each in causes):  # it may be compiling
@@ -208,9 +208,9 @@ class _Job:
             places[each.site].append(each)
         waiters = [each for each in self.waiters if each.process not in causes]
         clauses = [*map(_positions, places.values()), *_waits(waiters)]
-        title, advice = f"the others wait for {named(causes)}", _COMPUTES if is_busy else _HELD_UP
-        key = self._key(title, causes, causes[0].site, clauses, advice)
-        return Stall(key, is_certain=not is_busy, is_busy=is_busy)
+        title, advice = f"the others wait for {named(*causes)}", _COMPUTES if is_busy else _HELD_UP
+        found = self._finding(title, causes, causes[0].site, clauses, advice)
+        return Stall(found, is_certain=not is_busy, is_busy=is_busy)
 
     def _stuck_workers(self, process: ProcessState) -> list[ProcessState]:
         """If it waits for a batch: those that are making one, or are stopped."""
@@ -232,27 +232,31 @@ class _Job:
     def _in_workers(self, process: ProcessState, workers: list[ProcessState]) -> Stall:
         clauses = [_positions([each]) for each in workers[:2]]
         clauses += [f"so {_verb('is', workers[2:])} {len(workers) - 2} more"] * bool(workers[2:])
-        clauses.append(f"{process.name} waits for a batch at {line_named(process.site)}")
+        clauses.append(f"{named(process)} waits for a batch at {line_named(process.site)}")
         clauses += _waits([each for each in self.waiters if each.process is not process])
         stopped = " ".join(str(each.pid) for each in workers if each.is_stopped)
         title = f"a loader's worker is {'stopped' if stopped else 'stuck'}"
         advice = _STOPPED.format(pids=stopped) if stopped else _IN_WORKER
         is_busy = any(each.is_busy for each in workers)
-        key = self._key(title, [process], workers[0].site, clauses, advice)
-        return Stall(key, is_certain=not is_busy, is_busy=is_busy)
+        found = self._finding(title, [process], workers[0].site, clauses, advice)
+        return Stall(found, is_certain=not is_busy, is_busy=is_busy)
 
     def _at_odds(self, title: str, waiters: list[_Waiter], advice: str) -> Stall:
         odd = _by_place(waiters)[0]
         ranks = [each.process for each in odd]
-        return Stall(self._key(title, ranks, odd[0].key.site, _waits(waiters), advice))
+        return Stall(self._finding(title, ranks, odd[0].key.site, _waits(waiters), advice))
 
-    def _key(
+    def _finding(
         self, title: str, odd: list[ProcessState], site: Site, clauses: list[str], advice: str
-    ) -> StallKey:
+    ) -> Finding:
         detail = "; ".join(clauses[:_MAX_CLAUSES]) + "; and more" * bool(clauses[_MAX_CLAUSES:])
         ranks = tuple(dict.fromkeys(each.rank for each in odd if each.rank))
         step = max(each.steps for each in self.ranks)
-        return StallKey(site, title[0].upper() + title[1:], detail, advice, ranks, step)
+        detail += f". No progress for {duration(self.standstill.seconds)} after step {step:,}"
+        detail += f"{', and then it failed' * self.standstill.is_over}."
+        return Finding(
+            "stall", title[0].upper() + title[1:], site, detail, advice, 0.0, ranks=ranks
+        )
 
 
 def _partners(waiter: _Waiter) -> set[str]:
@@ -270,7 +274,7 @@ def _by_place(waiters: list[_Waiter]) -> list[list[_Waiter]]:
 
 def _waits(waiters: list[_Waiter]) -> list[str]:
     return [
-        f"{named(each.process for each in own)} {_verb('waits', own)} in "
+        f"{named(*(each.process for each in own))} {_verb('waits', own)} in "
         + collective_named(own[0].key, own[0].waiting)
         for own in _by_place(waiters)
     ]
@@ -280,8 +284,8 @@ def _positions(alike: list[ProcessState]) -> str:
     first = alike[0]
     op = f", in {first.thread.op}" if first.thread and first.thread.op else ""
     if first.is_stopped:
-        return f"{first.name} is stopped"
-    return f"{named(alike)} {_verb('is', alike)} at {line_named(first.site)}{op}"
+        return f"{named(first)} is stopped"
+    return f"{named(*alike)} {_verb('is', alike)} at {line_named(first.site)}{op}"
 
 
 def _computes(process: ProcessState) -> bool:

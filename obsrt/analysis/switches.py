@@ -9,8 +9,8 @@ from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from obsrt.analysis.finding import Finding
-from obsrt.record import sites
 from obsrt.record.keys import Site
+from obsrt.record.sites import Owner
 
 
 class Switch(NamedTuple):
@@ -364,13 +364,13 @@ _TORCHMETRICS = {
 SWITCHES = _TORCH | _ACCELERATE | _TRANSFORMERS | _LIGHTNING | _DIFFUSERS | _TORCHMETRICS
 
 
-def with_switch(finding: Finding) -> Finding:
+def with_switch(finding: Finding, owner: Owner) -> Finding:
     """For a finding about copies or syncs."""
     for site in filter(None, (finding.inner, finding.site)):
         for switch in SWITCHES.values():
             if switch.matches(site, finding.cause or finding.kind):
                 return finding._replace(advice=switch.advice, can_change=switch.exists)
-    if not sites.is_library(finding.site.file):
+    if owner is not Owner.LIBRARY:
         return finding
     library = finding.site.source_file.partition("/")[0].removesuffix(".py")
     advice = f"{finding.advice} That takes a change in {library}, unless it has a switch for this."

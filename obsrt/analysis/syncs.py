@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from obsrt.record.figures import Tally
 from obsrt.record.keys import CopyKey, OriginKey
-from obsrt.record.statements import use_of
 
 CAUSES = {
     "branch": (
@@ -85,8 +84,8 @@ def goes_through_the_host(op: str) -> bool:
     return any(name in op for name in _THROUGH_THE_HOST)
 
 
-def cause_of(origin: OriginKey, copies: Mapping[CopyKey, Tally]) -> str:
-    """`copies` are those of the same line."""
+def cause_of(origin: OriginKey, copies: Mapping[CopyKey, Tally], use: str | None) -> str:
+    """`copies` are those of the same line, and `use` is what its statement does with the value."""
     op, kernel = origin.op, origin.kernel.removeprefix("aten::")
     if op.endswith("synchronize"):
         return "wait"
@@ -96,7 +95,6 @@ def cause_of(origin: OriginKey, copies: Mapping[CopyKey, Tally]) -> str:
         return "kernel"
     if any(name.startswith(_SIZED_BY_DATA) for name in (kernel, op.removeprefix("aten::"))):
         return "size"
-    use = use_of(origin.site, origin.span)
     if op in (*_TESTS, *_READS):
         if origin.inner:
             return "check"

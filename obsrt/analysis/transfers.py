@@ -45,6 +45,7 @@ _ADVICE = {
         "they fit.",
     ),
 }
+TRANSFER_KINDS = (*_ADVICE, "sync")
 _TORCH_S_LOOP = "PyTorch's own code makes them, one for each tensor. Call it less often."
 
 
@@ -70,7 +71,7 @@ def transfer_findings(run: Run) -> Iterator[Finding]:
         if found := _misplaced(run, site, line):
             yield found
         elif found := _wasted(run, site, line) or _waited(run, site, line):
-            yield with_switch(found)
+            yield with_switch(found, run.quotes.owner(site.file))
 
 
 def early_reads(run: Run) -> Iterator[Finding]:
@@ -153,7 +154,7 @@ def _waited(run: Run, site: Site, line: _Line) -> Finding | None:
     origins = [key for key in line.origins if key.op == ops[0]]
     unknown = OriginKey(ops[0], site, "" if line.copies else ops[0])  # its table was full
     origin = max(origins, key=lambda key: line.origins[key].calls, default=unknown)
-    cause = cause_of(origin, line.copies)
+    cause = cause_of(origin, line.copies, run.quotes.use(origin))
     detail = f"{counted(run.each(syncs.calls), 'sync')} in {', '.join(ops[:3])}"
     if copies.calls:
         detail += f", {size(copies.bytes / copies.calls)} a copy"

@@ -1,11 +1,10 @@
-"""An anatomy in one sentence."""
+"""An anatomy in one sentence, and what can be said of one that has no finding."""
 
-from collections.abc import Mapping
-from typing import Any
-
+from obsrt.analysis.results import Anatomy, Line
 from obsrt.base.text import duration
 
 NOTABLE_SHARE = 0.2
+ACCOUNTED_SHARE = 0.75  # in ops
 
 PHASE_WORDS = {
     "data": "waiting for data",
@@ -26,30 +25,49 @@ ACTIVITY_WORDS = {
     "threads": "waiting for other threads' ops",
     "obsrt": "obsrt itself",
 }
-_NOTABLE = [
-    name for name in ACTIVITY_WORDS if name not in ("ops", "loader")
-]  # the phase says those
+_NOTABLE = [x for x in ACTIVITY_WORDS if x not in ("ops", "loader")]  # the phase says those
 
 
-def verdict(anatomy: Mapping[str, Any]) -> str:
-    whole, phases, activities = anatomy["seconds"], anatomy["phases"], anatomy["activities"]
-    phase, activity = max(phases, key=phases.get), max(_NOTABLE, key=activities.get)
-    subject = (
-        "A step takes"
-        if anatomy["per"] == "step"
-        else "After start-up, the threads that run a model have spent"
-    )
-    text = f"{subject} {duration(whole)}, {phases[phase] / whole:.0%} of it in {PHASE_WORDS[phase]}"
+def verdict(anatomy: Anatomy) -> str:
+    now = anatomy.present or anatomy
+    whole, phases, activities = now.seconds, now.phases, now.activities
+    phase, activity = max(phases, key=phases.__getitem__), max(_NOTABLE, key=activities.__getitem__)
+    if present := anatomy.present:
+        earlier = f"{duration(present.earlier_seconds)} until step {present.since - 1:,}"
+        text = f"A step now takes {duration(whole)} ({earlier})"
+    elif anatomy.per == "step":
+        text = f"A step takes {duration(whole)}"
+    else:
+        text = f"After start-up, the threads that run a model have spent {duration(whole)}"
+    text += f", {phases[phase] / whole:.0%} of it in {PHASE_WORDS[phase]}"
     if activities[activity] >= NOTABLE_SHARE * whole:
         text += f"; {activities[activity] / whole:.0%} goes to {ACTIVITY_WORDS[activity]}"
-        line = max(anatomy["lines"], key=lambda each: each["python_seconds"], default=None)
-        if activity == "python" and line and line["line"] and _is_most(line, anatomy):
-            text += f", mostly at {line['site']}"
-    device = anatomy["device"]
-    if device and not device["simulated"]:
-        text += f"; the {device['limit']} sets the pace"
+        if activity == "python" and (line := _python_line(anatomy)):
+            text += f", mostly at {line.label}"
+    if anatomy.device and not anatomy.device.simulated and not present:  # it is of the whole run
+        text += f"; the {anatomy.device.limit} sets the pace"
     return text + "."
 
 
-def _is_most(line: Mapping[str, Any], anatomy: Mapping[str, Any]) -> bool:
-    return bool(line["python_seconds"] > anatomy["activities"]["python"] / 2)
+def _python_line(anatomy: Anatomy) -> Line | None:
+    """The one that has most of the time outside ops."""
+    if anatomy.present:
+        return anatomy.present.python_line
+    half = anatomy.activities["python"] / 2
+    return next((each for each in anatomy.lines if each.line and each.python_seconds > half), None)
+
+
+def none_found(anatomy: Anatomy | None) -> str:
+    if not anatomy:
+        return "No copy or sync is at fault. Where the rest of the time goes was not measured."
+    now = anatomy.present or anatomy
+    rest = {name: seconds / now.seconds for name, seconds in now.activities.items()}
+    if rest.pop("ops") >= ACCOUNTED_SHARE:
+        return "No line is at fault."
+    most = max(rest, key=rest.__getitem__)
+    line = _python_line(anatomy) if rest["python"] >= NOTABLE_SHARE else None
+    text = f"{sum(rest.values()):.0%} of the time is not in ops"
+    text += f"; {rest[most]:.0%} goes to {ACTIVITY_WORDS[most]}"
+    if line:
+        return f"There is no finding, but {text}. Most of Python's time is at {line.label}."
+    return f"No one line stands out, but {text}."

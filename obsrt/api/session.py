@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import dataclasses
 import os
 import sys
 import threading
@@ -22,15 +23,16 @@ from obsrt.base.installed import AfterImport, find_torch
 from obsrt.base.messages import harmless, say
 from obsrt.base.settings import Settings
 from obsrt.base.version import __version__
-from obsrt.hub.link import program
+from obsrt.hub.link import launchers, program
 from obsrt.hub.link.address import Role
-from obsrt.hub.link.member import Member, Whole
+from obsrt.hub.link.member import Member
 from obsrt.hub.outputs import check_outputs, write_outputs
 from obsrt.record import rows, running, sources
 from obsrt.record.history import History
 from obsrt.record.host_memory import host_memory
 from obsrt.record.keys import Build
 from obsrt.record.ledger import Ledger
+from obsrt.record.recording import Host, Part, Recording
 from obsrt.record.running import current_session
 from obsrt.record.snapshot import Snapshot
 
@@ -39,7 +41,7 @@ if TYPE_CHECKING:
 
     from obsrt.agent.placement.placer import Placer
     from obsrt.agent.probe.base import Probe
-    from obsrt.views.report.display import Findings, Report
+    from obsrt.views.notebook import Findings, Report
 
 _lock = threading.RLock()
 
@@ -60,7 +62,7 @@ class Session:
         self._steps = StepTimer(self._ledger)
         self._running = running.Running(self, self._ledger)
         self._borrowers: int | None = None  # counted only if they have started it
-        self._final: Snapshot | None = None
+        self._final: Recording | None = None
         self._pid = os.getpid()
         self._cleanup = contextlib.ExitStack()
         with _lock:
@@ -99,6 +101,9 @@ class Session:
 
     def snapshot(self) -> Snapshot:
         """This process's totals so far, or the final ones after `stop()`."""
+        return self._recording().snapshot
+
+    def _recording(self, **more: Any) -> Recording:
         if self._final is not None:
             return self._final
         if watch := self._running.watch:
@@ -108,18 +113,21 @@ class Session:
         own.update({("memory", key): [value] for key, value in host_memory(os.getpid())})
         for each in steps:
             history.add(each)
-        part = rows.Part(own, self._member.rank_info.run, steps, history.slow_steps)
-        return self._snapshot_of({self._member.rank: part})
+        parts = {
+            self._member.rank: Part(own, self._member.rank_info.run, steps, history.slow_steps)
+        }
+        seconds = time.monotonic() - self._started
+        return Recording((self._host.holding(parts, seconds=seconds, build=self._build(), **more),))
 
     def report(self) -> Report:
         """The snapshot as the dict that `--report` writes. It shows itself as text or HTML."""
-        from obsrt.views.report.display import Report
+        from obsrt.views.notebook import Report
 
-        return Report.of(self.snapshot())
+        return Report(self._recording())
 
     def findings(self) -> Findings:
         """The report's `findings`, a list of dicts. It shows itself as text or HTML."""
-        from obsrt.views.report.display import Findings
+        from obsrt.views.notebook import Findings
 
         return Findings(self.report())
 
@@ -153,6 +161,9 @@ class Session:
             self._simulator = ensure_built(SIMULATOR, settings.cache_dir)
         self._library = native_library(settings)
         self._started = time.monotonic()
+        host = Host.this(settings, os.getpid(), program.name(), time.time(), self._build())
+        job_id, restarts = launchers.attempt()
+        self._host = dataclasses.replace(host, job_id=job_id, restarts=restarts)
         self._member.join(self._build())
         self._member.share(self._ledger.arena.renew)
 
@@ -169,10 +180,6 @@ class Session:
     def _build(self) -> Build:
         kind = self._probe.kind if self._probe else "native" if self._library else "python"
         return Build(__version__, self._torch_version, kind)
-
-    def _snapshot_of(self, whole: Whole) -> Snapshot:
-        seconds = time.monotonic() - self._started
-        return rows.snapshot_of(whole, self.settings, seconds, self._build())
 
     def _attach(self) -> None:
         """Runs when torch has been imported."""
@@ -220,13 +227,14 @@ class Session:
                 return
             running.now = None
             self._cleanup.close()
-            own = self._final = self.snapshot()
+            ending = program.ending(at_exit, leaving)._replace(rank=self._member.rank)
+            own = self._final = self._recording(ended=ending.at, endings=(ending,))
 
-            def write(whole: Whole | None) -> None:
-                write_outputs(self.settings, self._snapshot_of(whole) if whole else own, at_exit)
+            def write(whole: Recording | None) -> None:
+                write_outputs(self.settings, whole or own, at_exit)
 
             try:
-                self._member.leave(write, program.ending(at_exit, leaving))
+                self._member.leave(write, ending)
             finally:
                 if self._probe:
                     self._probe.hold_sigterm(None)  # only now, when the files are written

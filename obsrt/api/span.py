@@ -8,12 +8,13 @@ from obsrt.record import rows
 from obsrt.record.history import History
 from obsrt.record.keys import CopyKey, SyncKey
 from obsrt.record.layouts import Tallies
+from obsrt.record.recording import Part, Recording
 from obsrt.record.running import Running
-from obsrt.record.snapshot import TABLES, Snapshot
+from obsrt.record.snapshot import TABLES
 
 _OF_WHOLE_STEPS = ("steps", "times", "device_times", "device_steps", "dropped")
 # The sampler books a step some time after its end, so earlier code's samples would be among these.
-_LEFT_OUT = ("frames", "modules")
+_LEFT_OUT = ("frames", "modules", "set_up_ops")
 _NOTED_ONCE = ("origins", "fixes")
 
 
@@ -30,6 +31,7 @@ class Span:
 
     def __enter__(self) -> None:
         self._first_step = self._running.ledger.arena.step
+        self._began = time.time()
         self._started, self._at_start = time.monotonic(), self._rows()
         # No longer, because a listener slows each copy and sync.
         self._until_first_step.enter_context(listening(*(listeners.get() or ()), self))
@@ -46,7 +48,7 @@ class Span:
             self._at_first_step = self._reader.rows()
             self._until_first_step.close()
 
-    def snapshot(self) -> Snapshot:
+    def recording(self) -> Recording:
         steps = self._reader.new_steps() if self._at_first_step else []
         seconds, now, history = time.monotonic() - self._started, self._rows(), History()
         for each in steps:
@@ -64,14 +66,13 @@ class Span:
             for k, x in rows.add_to(now, rows.negated(earlier)).items()
             if any(rows.amounts(k, x))
         }
-        parts = {rows.NO_RANK: rows.Part(since, "", steps, history.slow_steps)}
-        session = self._running.session
-        snapshot = rows.snapshot_of(parts, session.settings, seconds, session.snapshot().build)
-        for name in (name for name, table in TABLES.items() if table.layout is Tallies):
-            for row in getattr(snapshot, name).values():
-                row.first_step = max(0, row.first_step - self._first_step)
-                row.last_step = max(0, row.last_step - self._first_step)
-        return snapshot
+        for key, row in since.items():
+            if TABLES[key[0]].layout is Tallies:
+                since[key] = Tallies.counted_from(row, self._first_step)
+        (host,) = self._running.session._recording().recorded
+        parts = {rows.NO_RANK: Part(since, "", steps, history.slow_steps)}
+        host = host.holding(parts, started=self._began, seconds=seconds, ended=time.time())
+        return Recording((host,))
 
     def _rows(self) -> rows.Rows:
         if watch := self._running.watch:

@@ -2,10 +2,6 @@
 
 import argparse
 
-from obsrt.views.report import document
-from obsrt.views.report.diff import Run, compare
-from obsrt.views.report.gated import COUNTS
-
 
 def percentage(text: str) -> float:
     value = float(text.removesuffix("%"))
@@ -45,7 +41,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    before, after = (Run(path, document.load(path)) for path in (args.before, args.after))
+    from obsrt.analysis.per_step import COUNTS
+    from obsrt.views import report_file
+    from obsrt.views.diff import Run, compare
+
+    before, after = (Run(path, report_file.load(path)) for path in (args.before, args.after))
     limits = {
         **dict.fromkeys(COUNTS, args.threshold),
         "step_seconds": args.time_threshold,

@@ -21,8 +21,8 @@ from obsrt.base.messages import say_once
 from obsrt.base.settings import DECLARATIONS, Settings
 from obsrt.cli.options import Parser, add_settings, settings_from
 from obsrt.record import running
-from obsrt.record.snapshot import Snapshot
-from obsrt.views.report.display import Report
+from obsrt.record.recording import Recording
+from obsrt.views.notebook import Report
 
 _SETTINGS = ("policy", "simulate_gpus", "simulate_memory", "probe", "anatomy", "report")
 
@@ -44,14 +44,14 @@ def load_ipython_extension(shell: Any) -> None:
         args = _parsed(parser, line)
         run, watching = _compiled(shell, line, cell), contextlib.ExitStack()
         try:
-            snapshot = watching.enter_context(_watched(args))
+            recording = watching.enter_context(_watched(args))
         except ObsrtError as error:
             parser.error(str(error))
         try:
             return run()
         finally:
             watching.close()
-            report = Report.of(snapshot())
+            report = Report(recording())
             if args.into:
                 shell.user_ns[args.into] = report
             display(report)
@@ -90,17 +90,17 @@ def _compiled(shell: Any, line: str, cell: str) -> Callable[[], object]:
 
 
 @contextlib.contextmanager
-def _watched(args: argparse.Namespace) -> Iterator[Callable[[], Snapshot]]:
+def _watched(args: argparse.Namespace) -> Iterator[Callable[[], Recording]]:
     settings = settings_from(args)
     if running.now is None:
         with Session(dataclasses.replace(settings, port=None, summary=False)) as session:
-            yield session.snapshot
+            yield session._recording
         return
     _check_fit(args, settings, running.now.session.settings)
     say_once("while a session is running, a cell's report has no times by line or module.")
     span = Span(running.now)
     with policy(args.policy) if args.policy else contextlib.nullcontext(), span:
-        yield span.snapshot
+        yield span.recording
 
 
 def _check_fit(args: argparse.Namespace, asked: Settings, has: Settings) -> None:

@@ -29,26 +29,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    import msgspec
+
     from obsrt.base.client import base_url, request_json
     from obsrt.hub.serve.access import read_token
     from obsrt.hub.serve.routes import DATA_PATH, LAST_PATH
-    from obsrt.views.live.terminal import screen
+    from obsrt.views.model import Model
+    from obsrt.views.terminal import screen
 
     url = base_url(args.url).removesuffix("/metrics")
     token = args.token_file and read_token(args.token_file)
     headers = {"Authorization": f"Bearer {token}"} if token else {}
 
-    def read() -> Any:
-        data = request_json(url + DATA_PATH, headers=headers)
-        if not isinstance(data, dict) or "job" not in data:
-            raise ObsrtError(f"{url} is not an obsrt endpoint, or is that of an older obsrt.")
-        return data
+    def read(path: str = DATA_PATH) -> Any:
+        try:
+            data = request_json(url + path, headers=headers)
+            return (
+                None
+                if data is None and path == LAST_PATH
+                else msgspec.convert(data["model"], Model)
+            )
+        except (ValueError, LookupError, TypeError):
+            raise ObsrtError(f"{url} is not the endpoint of this version of obsrt.") from None
 
     now, before = read(), None
-    read_next = _pace(read, lambda: request_json(url + LAST_PATH, headers=headers))
+    read_next = _pace(read, lambda: read(LAST_PATH))
     if args.once or not sys.stdout.isatty():
-        if not now["job"]["ended"]:
-            now, before = read_next(), now  # a rate takes two readings
+        if now.state != "ended":
+            now, before = read_next(), now.pulse  # a rate takes two readings
         print("\n".join(screen(now, before, _PIPED_ROWS, _PIPED_WIDTH)))
         return 0
     print(_OWN_SCREEN, end="")
@@ -58,11 +66,11 @@ def main(args: argparse.Namespace) -> int:
             for rows in range(height, 0, -1):  # the most for each table at which all of them fit
                 if len(lines := screen(now, before, rows, width - 1)) <= height:
                     break
-            if now["job"]["ended"]:
+            if now.state == "ended":
                 break
             text = f"{_ERASE_LINE}\n".join(line[: width - 1] for line in lines[:height])
             print(_HOME + text + _ERASE_BELOW, end="", flush=True)
-            now, before = read_next(), now
+            now, before = read_next(), now.pulse
     except KeyboardInterrupt:
         return 0
     finally:

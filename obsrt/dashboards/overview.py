@@ -21,6 +21,12 @@ def _fullest(states: str) -> str:
     return q.top(q.unless_ended(f"max by (job, instance, run, device) ({share})"), 8)
 
 
+_DROPPED = (
+    f"(sum by ({q.PROCESS}) ({q.current(METRICS['dropped_total'])}) "
+    f"or 0 * sum by ({q.PROCESS}) ({q.living()}))"
+)
+
+
 def _each_program(combine: str, figure: str) -> str:
     return f"{combine} by ({_BUILD}) ({_PROGRAMS} * on({q.PROCESS}) group_left() {figure})"
 
@@ -161,7 +167,7 @@ BOARD = Board(
                 Column(
                     "Dropped records",
                     "short",
-                    _each_program("sum", q.current(METRICS["dropped_total"])),
+                    _each_program("sum", _DROPPED),
                 ),
                 Column(
                     "Time in obsrt, worst rank",

@@ -1,19 +1,23 @@
 """What a job leaves when it ends: its files, its push, and its summary."""
 
 import dataclasses
+import functools
 import importlib
 import os
 import socket
-import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from obsrt.base.faults import pass_on
 from obsrt.base.messages import say
 from obsrt.base.settings import Settings
 from obsrt.base.text import scheme_of
 from obsrt.io import files
+from obsrt.record.recording import Recording
 from obsrt.record.snapshot import Snapshot
+
+if TYPE_CHECKING:
+    from obsrt.analysis.results import Report
 
 PUSH_SECONDS = 10
 
@@ -29,38 +33,47 @@ def check_outputs(settings: Settings) -> None:
 
 
 def import_writers(settings: Settings) -> None:
-    importlib.import_module("obsrt.views.report.summary")
+    for name in ("report_file", "modelling", "terminal"):
+        importlib.import_module(f"obsrt.views.{name}")
     if settings.metrics_file or settings.push_url:
         importlib.import_module("obsrt.views.metrics.collector")
 
 
-def write_outputs(settings: Settings, snapshot: Snapshot, with_summary: bool) -> None:
-    from obsrt.views.report import document
-    from obsrt.views.report.summary import summary
-
-    snapshot = dataclasses.replace(snapshot, ended=time.time())
-    _write_files(settings, snapshot)
+def write_outputs(settings: Settings, recording: Recording, with_summary: bool) -> None:
+    report = _write_files(settings, recording)
     if settings.push_url:
-        _push(settings.push_url, snapshot)
+        _push(settings.push_url, recording.snapshot)
     if with_summary and settings.summary:
-        say(summary(document.build(snapshot)))
+        from obsrt.views.modelling import model_of
+        from obsrt.views.terminal import summary
+
+        say(summary(model_of(report())))
 
 
-def write_draft(settings: Settings, snapshot: Callable[[], Snapshot]) -> bool:
+def write_draft(settings: Settings, recording: Callable[[], Recording]) -> bool:
     """Of the files that a later version can replace. False if there are none."""
     paths = {name: getattr(settings, name) for name in ("metrics_file", "report")}
     kept: dict[str, Any] = {
         name: path if path and files.is_replaceable(path) else None for name, path in paths.items()
     }
     # Not before the ranks are known, which decide the files' names.
-    if any(kept.values()) and ((so_far := snapshot()).steps_ended or so_far.times):
+    if any(kept.values()) and (
+        (so_far := recording()).snapshot.steps_ended or so_far.snapshot.times
+    ):
         _write_files(dataclasses.replace(settings, **kept), so_far)
     return any(kept.values())
 
 
-def _write_files(settings: Settings, snapshot: Snapshot) -> None:
-    from obsrt.views.report import document
+def _write_files(settings: Settings, recording: Recording) -> Callable[[], "Report"]:
+    """Returns what gives the report, which is analysed at most once."""
 
+    @functools.cache
+    def report() -> "Report":
+        from obsrt.analysis.report import analyse
+
+        return analyse(recording)
+
+    snapshot = recording.snapshot
     # A job's hosts often share a file system, so only that of rank 0 takes the name as it is.
     first = min((int(rank) for rank in snapshot.ranks if rank.isdecimal()), default=0)
     node = f"rank{first}" if first else ""
@@ -69,7 +82,10 @@ def _write_files(settings: Settings, snapshot: Snapshot) -> None:
 
         _write(settings, settings.metrics_file, render(snapshot), node)
     if settings.report:
-        _write(settings, settings.report, document.dumps(snapshot).encode(), node)
+        from obsrt.views.report_file import dumps
+
+        _write(settings, settings.report, dumps(report(), recording).encode(), node)
+    return report
 
 
 def _write(settings: Settings, path: str, content: bytes, node: str) -> None:

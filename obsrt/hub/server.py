@@ -18,15 +18,13 @@ from obsrt.base.messages import harmless, say_once
 from obsrt.base.settings import Settings
 from obsrt.hub.collect.processes import Processes, start_of
 from obsrt.hub.collect.stalls import Stalls
-from obsrt.hub.collect.start_up import StartUp
 from obsrt.hub.link import wire
 from obsrt.hub.link.launchers import RankInfo
 from obsrt.hub.outputs import import_writers, write_draft, write_outputs
 from obsrt.hub.serve.final_poll import FinalPoll
-from obsrt.record import rows, sources
+from obsrt.record import packing, sources
 from obsrt.record.keys import MAX_RANKS, Build
-from obsrt.record.snapshot import Snapshot
-from obsrt.views.live.job import Ending, Job, has_failures
+from obsrt.record.recording import Ending, Host, Recording
 
 LEADER_POLL_SECONDS = 0.1
 BURIAL_SECONDS = 1.0
@@ -44,16 +42,18 @@ class Hub:
         self._url = (
             url_of(self._listeners[0], bool(self._settings.tls_cert)) if self._listeners else None
         )
-        self._processes, self._started = Processes(), time.monotonic()
+        self._processes = Processes()
+        self._started = time.monotonic() - max(0, time.time() - given["started"])
         self._leaders: dict[int, bytes | None] = {}
         self._expected, self._joined = given["leaders"], set[int]()
         self._endings: dict[int, int] = {}  # by leader, a descriptor that its end makes readable
         self._ranks: dict[int, str] = {}  # of the leaders
         self._fates: dict[int, Ending] = {}
-        self._last_end = time.time()
         self._lead(given["first"])
-        self._job = Job(given["program"], given["first"], given["started"], given["started"])
-        self._start_up, self._final_poll = StartUp(), FinalPoll()
+        self._host = Host.this(
+            self._settings, given["first"], given["program"], given["started"], self._build
+        )
+        self._final_poll = FinalPoll()
         self._stalls = Stalls(self._processes.living, self._settings.stall_after, self._url)
         sources.begin(given["started"], given["script"])
         self._launcher = given["launcher"], start_of(given["launcher"])
@@ -78,11 +78,9 @@ class Hub:
                     self._wind_up()
                 self._processes.look()
                 self._write_draft_if_due()
-                self._start_up.look()
                 self._stalls.look()
                 if time.monotonic() - buried > BURIAL_SECONDS:
                     self._processes.bury_the_dead()
-                    self._start_up.forget_the_dead()
                     buried = time.monotonic()
 
     def _serve(self, listener: socket.socket) -> None:
@@ -94,7 +92,7 @@ class Hub:
         from obsrt.hub.serve.tracing import TRACE_PATH, Tracer
 
         metrics = Route("text/plain; version=0.0.4; charset=utf-8", self._scrape)
-        live = page.routes(self._snapshot, self._describe_job, self._final_poll.wait)
+        live = page.routes(self._recording, self._final_poll.wait)
         routes = {"/metrics": metrics, **live}
         tracer = Tracer(self._processes.living, self._build.probe, self._settings.anatomy)
         self._serving.callback(tracer.close)
@@ -110,33 +108,30 @@ class Hub:
         from obsrt.views.metrics.collector import render
 
         with self._rendering:  # so that a flood of scrapes holds one snapshot in memory
-            return render(self._snapshot())
+            return render(self._recording().snapshot)
 
-    def _snapshot(self, is_last: bool = False) -> Snapshot:
+    def _recording(self, is_last: bool = False) -> Recording:
         self._hear_all()
-        self._start_up.forget_the_dead()
-        seconds = time.monotonic() - self._started
-        return rows.snapshot_of(self._parts(is_last), self._settings, seconds, self._build)
-
-    def _parts(self, is_last: bool) -> dict[str, rows.Part]:
-        has_failed = has_failures(self._fates.values()) if is_last else None
-        return self._stalls.added_to(self._processes.by_rank(is_last), has_failed)
-
-    def _describe_job(self) -> Job:
-        early = {rows.NO_RANK: rows.Part(self._start_up.rows)}
-        start_up = rows.snapshot_of(early, self._settings, 0, self._build)
-        return dataclasses.replace(
-            self._job,
-            now=time.time(),
-            start_up=start_up if start_up.steps_ended else None,
-            endings=tuple(self._fates.values()),
+        endings = tuple(self._fates.values())
+        # Before the figures are read, so that those of an ended job are its last.
+        ended = (
+            max((x.at for x in endings), default=time.time()) if is_last or self._is_over else None
         )
+        has_failed = any(each.is_failure for each in endings) if ended else None
+        host = self._host.holding(
+            self._processes.by_rank(ended is not None),
+            seconds=time.monotonic() - self._started,
+            ended=ended,
+            endings=endings,
+            standstills=self._stalls.standstills(has_failed),
+        )
+        return Recording((host,))
 
     def _note_ending(self, pid: int, ending: Ending) -> None:
         """A process's first word on it stands."""
         if pid not in self._fates and (pid in self._leaders or len(self._fates) < MAX_RANKS):
-            self._fates[pid] = ending._replace(rank=ending.rank or self._ranks.get(pid, ""))
-            self._last_end = time.time()
+            rank = ending.rank or self._ranks.get(pid, "")
+            self._fates[pid] = ending._replace(rank=rank, at=time.time())
 
     def _hear_all(self) -> None:
         """Lets the main thread take in the processes that have announced themselves."""
@@ -173,16 +168,19 @@ class Hub:
         return set(self._leaders)
 
     def _write_outputs(self) -> None:
-        snapshot = self._snapshot(is_last=True)
-        told, self._summarized = self._summarized, (snapshot.ops, snapshot.oom_kills)
-        write_outputs(self._settings, snapshot, with_summary=told != self._summarized)
+        recording = self._recording(is_last=True)
+        told, self._summarized = (
+            self._summarized,
+            (recording.snapshot.ops, recording.snapshot.oom_kills),
+        )
+        write_outputs(self._settings, recording, with_summary=told != self._summarized)
 
     @harmless
     def _write_draft_if_due(self) -> None:
         """The hub may be killed with its job at any moment."""
         if (now := time.monotonic()) >= self._draft_due and self._owes_outputs:
             self._draft_due = math.inf  # if it fails
-            if write_draft(self._settings, self._snapshot):
+            if write_draft(self._settings, self._recording):
                 pause = min(max(FIRST_DRAFT_SECONDS, (now - self._started) / 4), DRAFT_SECONDS)
                 self._draft_due = now + max(pause, (time.monotonic() - now) / DRAFT_SHARE)
 
@@ -197,7 +195,6 @@ class Hub:
         is_early = time.monotonic() < self._started + SIBLING_SECONDS
         if not (len(self._joined) < self._expected and is_early and start_of(pid) == start):
             self._is_over = True
-            self._job = dataclasses.replace(self._job, ended=self._last_end)
             self._final_poll.deliver()
             self._serving.close()
             self._control.close()
@@ -212,8 +209,6 @@ class Hub:
                     rank_info = RankInfo(*message["rank_info"])
                     self._processes.hear(pid, message["parent"], rank_info, descriptor)
                     self._hear_of_job(pid, message, rank_info.rank or rank_info.task)
-                    if descriptor is not None and self._listeners:
-                        self._start_up.watch(pid, descriptor)
                 answer = self._act(pid, message)
                 with contextlib.suppress(ConnectionError):  # not every sender waits for it
                     connection.sendall(json.dumps(answer).encode())
@@ -228,7 +223,15 @@ class Hub:
             self._ranks[pid] = rank
         if "program" in message and rank and not self._has_ranks:  # not its launcher's name
             self._has_ranks = True
-            self._job = dataclasses.replace(self._job, program=message["program"])
+            self._host = dataclasses.replace(self._host, program=message["program"])
+        job_id, restarts = message.get("attempt", ("", 0))
+        if restarts > self._host.restarts:  # the earlier attempt's failures are not the job's end
+            self._fates = {}
+        self._host = dataclasses.replace(
+            self._host,
+            job_id=self._host.job_id or job_id,
+            restarts=max(restarts, self._host.restarts),
+        )
         if "ending" in message:
             self._note_ending(pid, Ending(*message["ending"])._replace(rank=rank))
 
@@ -243,7 +246,10 @@ class Hub:
         elif do == "leave" and self._living_leaders() <= {pid}:
             # It stays a leader until it is done, so that the hub takes over if it dies first.
             self._draft_due = math.inf
-            return {"is_last": True, "parts": rows.to_json(self._parts(is_last=True))}
+            return {
+                "is_last": True,
+                "host": packing.pack_host(*self._recording(is_last=True).recorded),
+            }
         elif do == "write":
             self._write_outputs()
         elif do == "wind up":

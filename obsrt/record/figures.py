@@ -45,12 +45,6 @@ class Waiting:
 
 
 @dataclass(frozen=True)
-class Lasted:
-    seconds: float
-    is_over: bool
-
-
-@dataclass(frozen=True)
 class Histogram:
     """Durations. `counts` is not cumulative, and has one more entry than `bounds`, for +Inf."""
 

@@ -1,8 +1,7 @@
 """The record of each step, and a history of them that thins with age."""
 
-import operator
 import statistics
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from itertools import islice, zip_longest
 from typing import NamedTuple
@@ -24,7 +23,6 @@ SLOW_FACTOR, SLOW_BY_SECONDS = 2, 0.02
 
 MAX_SLOW_STEPS = 16  # the worst, for each rank
 _NEIGHBOURS, _LEAST_NEIGHBOURS = 15, 3
-_OBSRT = ACTIVITIES.index("obsrt")
 
 
 class Steps(NamedTuple):
@@ -58,23 +56,28 @@ class Steps(NamedTuple):
             memory.pop()
         return Steps._make([*head, tuple(each / NANOSECONDS for each in times), tuple(memory)])
 
-    def then(self, later: "Steps") -> "Steps":
-        longest = max(self.longest_seconds, later.longest_seconds)
-        sums = (a + b for a, b in zip(self[4:-2], later[4:-2], strict=True))
-        times = tuple(map(operator.add, self.times, later.times))
-        pairs = enumerate(zip_longest(self.memory, later.memory, fillvalue=0))
-        memory = tuple(max(pair) if i % 2 else min(pair) for i, pair in pairs)
-        return Steps._make((self.thread, self.first, later.ended, longest, *sums, times, memory))
+    @classmethod
+    def joined(cls, entries: Sequence["Steps"]) -> "Steps":
+        """Of one thread, in their order."""
+        thread, first, ended, longest, *sums, times, memories = zip(*entries, strict=True)
+        places = enumerate(zip_longest(*memories, fillvalue=0))
+        memory = tuple(max(held) if i % 2 else min(held) for i, held in places)
+        spent = tuple(map(sum, zip(*times, strict=True)))
+        head = thread[0], first[0], ended[-1], max(longest)
+        return cls._make((*head, *map(sum, sums), spent, memory))
 
     def held(self, place: int) -> tuple[int, int]:
         """The level and the peak of the host, at place 0, or of the GPU before this place."""
         level, peak = self.memory[2 * place : 2 * place + 2] or (0, 0)
         return level, peak
 
+    def seconds_in(self, activity: str) -> float:
+        return sum(self.times[ACTIVITIES.index(activity) :: len(ACTIVITIES)])
+
     @property
     def programs_seconds(self) -> float:
         """Without obsrt's own time."""
-        return self.seconds - sum(self.times[_OBSRT :: len(ACTIVITIES)])
+        return self.seconds - self.seconds_in("obsrt")
 
     @property
     def phases(self) -> dict[str, float]:
@@ -83,7 +86,7 @@ class Steps(NamedTuple):
 
     @property
     def activities(self) -> dict[str, float]:
-        return {x: sum(self.times[i :: len(ACTIVITIES)]) for i, x in enumerate(ACTIVITIES)}
+        return {name: self.seconds_in(name) for name in ACTIVITIES}
 
 
 _IS_TIME = [kind is float for kind in Steps.__annotations__.values()][:-2]
@@ -116,7 +119,7 @@ class History:
             level.append(steps)
             if len(level) <= 1 + (FOR_EACH_LENGTH if depth else LATEST):
                 return
-            steps = level.popleft().then(level.popleft())
+            steps = Steps.joined([level.popleft(), level.popleft()])
 
     def _keep_if_slow(self, step: Steps, before: deque[Steps]) -> None:
         if len(before) < _LEAST_NEIGHBOURS or step.seconds < SLOW_BY_SECONDS:
@@ -129,3 +132,34 @@ class History:
 
     def entries(self) -> list[Steps]:
         return [each for levels in self._levels.values() for x in reversed(levels) for each in x]
+
+
+def by_thread(history: Sequence[Steps]) -> list[list[Steps]]:
+    threads: dict[int, list[Steps]] = defaultdict(list)
+    for steps in history:
+        threads[steps.thread].append(steps)
+    return list(threads.values())
+
+
+def thinned(histories: Sequence[Sequence[Steps]], room: int) -> Sequence[Sequence[Steps]]:
+    """To so many entries in all. Threads share them equally, and short ones leave theirs."""
+    if sum(map(len, histories)) <= room:
+        return histories
+    threads = list(map(by_thread, histories))
+    lengths = sorted(len(own) for each in threads for own in each)
+    for index, length in enumerate(lengths):
+        if length > (share := room // (len(lengths) - index)):
+            break
+        room -= length
+    return [[steps for own in each for steps in _joined(own, max(share, 1))] for each in threads]
+
+
+def _joined(entries: list[Steps], most: int) -> list[Steps]:
+    """The latest stay as they are, and earlier ones are joined, so no step is lost."""
+    if len(entries) <= most:
+        return entries
+    earlier, room = entries[: len(entries) - most // 2], most - most // 2
+    groups = (
+        earlier[len(earlier) * i // room : len(earlier) * (i + 1) // room] for i in range(room)
+    )
+    return [*map(Steps.joined, groups), *entries[len(earlier) :]]

@@ -50,6 +50,10 @@ class Site(NamedTuple):
         return f"{name}:{self.line}" if self.line else name
 
     @property
+    def full_label(self) -> str:
+        return f"{self.label} from {self.caller.label}" if self.caller else self.label
+
+    @property
     def source_file(self) -> str:
         """Its path from `site-packages` or from where the job started, else with `~` for a home."""
         *before, path = re.split(r"/(?:site|dist)-packages/", os.path.normpath(self.file))
@@ -193,17 +197,6 @@ class UnderWayKey(NamedTuple):
         return self.collective in ("send", "recv")
 
 
-class StallKey(NamedTuple):
-    """As it was explained when it was noticed."""
-
-    site: Site
-    title: str = ""
-    detail: str = ""
-    advice: str = ""
-    ranks: tuple[str, ...] = ()
-    step: int = 0
-
-
 class Gpu(NamedTuple):
     device: str
     uuid: str
@@ -220,6 +213,7 @@ class DeviceUseKey(NamedTuple):
     site: Site  # of the process's first op on it
     uuid: str = ""
     capacity: int = 0
+    model: str = ""
 
 
 class KeptKey(NamedTuple):
@@ -288,6 +282,10 @@ class Build(NamedTuple):
     torch: str
     probe: str
 
+
+SET_UP_STEPS = 2
+"""Set-up is all that a process does until so many steps have ended. An optimizer makes its state
+in the first, and DDP rebuilds its buckets in the second."""
 
 PHASES = ("data", "forward", "backward", "optimizer", "other")
 ACTIVITIES = (

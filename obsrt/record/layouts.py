@@ -6,13 +6,12 @@ agent/probe/csrc/rows.h writes the same layouts. Times are in nanoseconds.
 import bisect
 import os
 import threading
-import time
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from obsrt.base.settings import MAX_BUCKETS, Settings
 from obsrt.record.arena import NANOSECONDS, Arena
-from obsrt.record.figures import Histogram, Lasted, PassTally, Sampled, Tally, Waiting
+from obsrt.record.figures import Histogram, PassTally, Sampled, Tally, Waiting
 
 # Re-entrant, because a signal handler or a finalizer may run an op while it is held.
 lock = threading.RLock()
@@ -79,16 +78,8 @@ class Waits(Gauge):
 
     @classmethod
     def read(cls, counters: Sequence[int], settings: Settings) -> Any:
-        _, sequence, started = counters
-        return Waiting(sequence, (time.monotonic_ns() - started) / NANOSECONDS if started else 0.0)
-
-
-class Spells(Row):
-    width = 2  # time, and whether it is over
-
-    @classmethod
-    def read(cls, counters: Sequence[int], settings: Settings) -> Any:
-        return Lasted(counters[0] / NANOSECONDS, bool(counters[1]))
+        _, sequence, age = counters  # which the reader has put in place of the start
+        return Waiting(sequence, age / NANOSECONDS)
 
 
 class Seconds(Row):
@@ -139,6 +130,12 @@ class Tallies(Row):
         first = first and _NO_STEP - first
         return Tally(calls, amount, time / NANOSECONDS, rounds, repeats, first, last)
 
+    @staticmethod
+    def counted_from(counters: Sequence[int], step: int) -> list[int]:
+        """As if that step had been the first."""
+        *rest, last, first = counters
+        return [*rest, max(0, last - step), first and min(_NO_STEP, first + step)]
+
 
 class PassTallies(Tallies):
     @classmethod
@@ -153,6 +150,11 @@ class Durations(Row):
     @staticmethod
     def bounds(settings: Settings) -> tuple[float, ...]:
         return settings.buckets
+
+    def add(self, counters: Sequence[int]) -> None:
+        with lock:
+            for index, amount in enumerate(counters):
+                self._counters[index] += amount
 
     def observe(self, seconds: float) -> None:
         bucket = 1 + bisect.bisect_left(self.bounds(self._settings), seconds)

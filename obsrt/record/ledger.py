@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 from obsrt.base.settings import Settings
 from obsrt.record.arena import Arena
 from obsrt.record.layouts import lock
+from obsrt.record.rows import Reader
 from obsrt.record.snapshot import TABLES
 from obsrt.record.tables import Admission, encode
 
@@ -49,6 +50,11 @@ class Ledger:
         self.ops.row(key).observe(seconds)
         if failed:
             self.op_errors.row(key).add()
+
+    def end_set_up(self) -> None:
+        for (table, key), row in Reader(self.arena, ["ops"]).rows().items():
+            if table == "ops":
+                self.set_up_ops.row(key).add(row)
 
     def end_step(self, seconds: float | None) -> None:
         self.steps_ended.row().add()

@@ -1,19 +1,21 @@
-"""Reads arenas into rows of numbers, adds those up, and turns them into a snapshot."""
+"""Reads arenas into rows of numbers, adds those up, and reads their figures."""
 
 import functools
 import json
 import operator
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import msgspec
 
 from obsrt.base.settings import Settings
 from obsrt.record.arena import DROPPED_ROWS, NANOSECONDS, OTHER_OPS, Arena
-from obsrt.record.history import SlowStep, Steps
-from obsrt.record.keys import OTHER, Build, DroppedKey, OpKey
+from obsrt.record.history import Steps
+from obsrt.record.keys import OTHER, DroppedKey, OpKey
 from obsrt.record.layouts import Gauge
-from obsrt.record.snapshot import TABLES, Snapshot
+from obsrt.record.snapshot import TABLES
 from obsrt.record.tables import encode
 
 RowKey = tuple[str, Any]
@@ -25,24 +27,24 @@ NO_RANK = ""
 _WAIT: RowKey = "collective_wait", ()
 
 
-class Part(NamedTuple):
-    """All that is known of one rank, or of the processes that have none."""
-
-    rows: Rows
-    run: str = ""
-    history: Sequence[Steps] = ()
-    slow_steps: Sequence[SlowStep] = ()
+def key_text(key: RowKey) -> str:
+    """As in the arena's line for the row."""
+    return json.dumps([key[0], encode(key[1])])[1:]
 
 
-@functools.lru_cache(maxsize=2**16)  # a forked worker has its parent's keys
-def _parse(text: bytes) -> tuple[RowKey, int]:
-    name, fields = json.loads(b"[" + text)
-    return (name, TABLES[name].decode(fields)), TABLES[name].layout.width
+@functools.lru_cache(maxsize=2**16)  # a forked worker has its parent's keys, and ranks have alike
+def parse_key(text: bytes) -> tuple[RowKey, int]:
+    """With the width of its row."""
+    name, fields = msgspec.convert(json.loads(b"[" + text), tuple[str, Any])
+    if name not in TABLES:
+        raise ValueError(f"there is no table {name!r:.60}")
+    table = TABLES[name]
+    return (name, msgspec.convert(fields, table.key) if table.key else ()), table.layout.width
 
 
 def _place(line: bytes) -> tuple[RowKey, int, int]:
     first, _, rest = line[1:].partition(b",")
-    key, width = _parse(rest)
+    key, width = parse_key(rest)
     return key, int(first), width
 
 
@@ -80,6 +82,9 @@ class Reader:
         if self._dropped_steps:
             rows["dropped", DroppedKey("steps")] = [self._dropped_steps]
         self._add_wait_so_far(rows)
+        for key in [each for each in rows if each[0] == "collectives_under_way"]:
+            *head, started = rows[key]
+            rows[key] = [*head, started and time.monotonic_ns() - started]
         ops = sum(sum(row[1:]) for (table, _), row in rows.items() if table == "ops")
         cost = int(ops * self._arena.op_cost * NANOSECONDS)
         return add_to(rows, [(("overhead", ()), [cost, 0])] * bool(cost))
@@ -139,59 +144,6 @@ def summed(parts: Iterable[Rows]) -> Rows:
 
 def negated(rows: Rows) -> Iterable[tuple[RowKey, list[int]]]:
     return ((key, [-x for x in row]) for key, row in rows.items())
-
-
-def to_json(parts: Mapping[str, Part]) -> Any:
-    return {
-        rank: [[[name, encode(key), row] for (name, key), row in rows.items()], *rest]
-        for rank, (rows, *rest) in parts.items()
-    }
-
-
-def _steps(fields: list[Any]) -> Steps:
-    return Steps._make([*fields[:-2], *map(tuple, fields[-2:])])
-
-
-def from_json(content: Any) -> dict[str, Part]:
-    return {
-        rank: Part(
-            {(name, TABLES[name].decode(fields)): row for name, fields, row in rows},
-            run,
-            list(map(_steps, history)),
-            [SlowStep(_steps(step), usual) for step, usual in slow],
-        )
-        for rank, (rows, run, history, slow) in content.items()
-    }
-
-
-def snapshot_of(
-    parts: Mapping[str, Part], settings: Settings, seconds: float, build: Build
-) -> Snapshot:
-    """`build` stands in where no living process has stated one."""
-
-    def make(part: Part, **more: Any) -> Snapshot:
-        tables = tables_of(
-            {("steps", ()): [0] * TABLES["steps"].layout.width, **part.rows}, settings
-        )
-        return Snapshot(
-            max(tables.get("builds", ()), default=build),  # `python`, the problem, over `native`
-            seconds,
-            labels=settings.labels,
-            run=part.run,
-            history=tuple(sorted(part.history, key=lambda steps: steps.ended)),
-            slow_steps=tuple(part.slow_steps),
-            **tables,
-            **more,
-        )
-
-    has_ranks = set(parts) - {NO_RANK}
-    history = [steps for part in parts.values() for steps in part.history]
-    whole = Part(
-        summed(part.rows for part in parts.values()),
-        history=history,
-        slow_steps=[x for part in parts.values() for x in part.slow_steps],
-    )
-    return make(whole, ranks={rank: make(part) for rank, part in parts.items() if has_ranks})
 
 
 def tables_of(rows: Rows, settings: Settings) -> dict[str, Any]:

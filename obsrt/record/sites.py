@@ -6,8 +6,9 @@ import os
 import re
 import sys
 import sysconfig
+from collections.abc import Callable
+from enum import Enum
 from types import CodeType, FrameType
-from typing import Any
 
 from obsrt.base.installed import find_torch
 from obsrt.base.text import printable
@@ -24,9 +25,18 @@ _INDUCTOR_OUTPUT = re.compile(r"/c[a-z0-9]{50,}\.py$")
 _CACHED_SITES = 4096
 _sites: dict[tuple[int, int], tuple[Site, CodeType]] = {}  # holding the code keeps its id its own
 
-_RUNTIME = "torch, obsrt or the standard library"
-_LIBRARY = "an installed package"
-_USER = "anything else"
+
+class Owner(Enum):
+    """Of a file."""
+
+    TORCH = "torch"  # or obsrt
+    PYTHON = "python"  # the standard library, and code that is generated
+    LIBRARY = "library"
+    USER = "user"
+
+    @property
+    def is_runtime(self) -> bool:
+        return self in (Owner.TORCH, Owner.PYTHON)
 
 
 def own_directories() -> tuple[str, ...]:
@@ -35,18 +45,18 @@ def own_directories() -> tuple[str, ...]:
 
 
 @functools.lru_cache(maxsize=_CACHED_SITES)
-def _owner(file: str) -> str:
+def owner(file: str) -> Owner:
     if file == DEMO_PROGRAM:
-        return _USER
-    if file.startswith(own_directories()):
-        return _RUNTIME
-    if _INDUCTOR_OUTPUT.search(file):
-        return _RUNTIME
+        return Owner.USER
+    if file.startswith(own_directories()[:2]):
+        return Owner.TORCH
+    if file.startswith(own_directories()) or _INDUCTOR_OUTPUT.search(file):
+        return Owner.PYTHON
     if not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep)):
-        return _LIBRARY
+        return Owner.LIBRARY
     if file.startswith(sysconfig.get_path("stdlib") + os.sep):
-        return _RUNTIME
-    return _USER
+        return Owner.PYTHON
+    return Owner.USER
 
 
 def _site_at(frame: FrameType) -> Site:
@@ -59,16 +69,12 @@ def _site_at(frame: FrameType) -> Site:
             _sites.clear()
         file = cells.stand_in(code.co_filename)
         sources.keep(file)
-        known = _sites[key] = Site(file, frame.f_lineno, code.co_name), code
+        known = _sites[key] = Site(file, frame.f_lineno or 0, code.co_name), code
     return known[0]
 
 
 def is_runtime(file: str) -> bool:
-    return _owner(file) is _RUNTIME
-
-
-def is_library(file: str) -> bool:
-    return _owner(file) is _LIBRARY
+    return owner(file).is_runtime
 
 
 def site_from(frame: FrameType | None) -> Site:
@@ -78,25 +84,23 @@ def site_from(frame: FrameType | None) -> Site:
 def _site_of(frame: FrameType | None) -> Site | None:
     library: Site | None = None
     while frame is not None:
-        owner = _owner(frame.f_code.co_filename)
-        if owner is _USER:
+        whose = owner(frame.f_code.co_filename)
+        if whose is Owner.USER:
             site = _site_at(frame)
             return Site(*library[:3], site) if library else site
-        if owner is _LIBRARY and library is None:
+        if whose is Owner.LIBRARY and library is None:
             library = _site_at(frame)
         frame = frame.f_back
     return library
 
 
-def site_under(outer: Site, frame: Site) -> Site:
+def site_under(outer: Site, frame: Site, owner: Callable[[str], Owner] = owner) -> Site:
     """The site of a stack that ends in `frame`, given that of the frames above it."""
-    owner = _owner(frame.file)
-    frame = frame._replace(file=cells.stand_in(frame.file))
     if frame.file == "<string>" and outer.file not in (frame.file, UNKNOWN_SITE.file):
         return outer  # the generated method of a dataclass or a named tuple
-    if owner is not _LIBRARY:
-        return frame if owner is _USER else outer
-    is_users = outer != UNKNOWN_SITE and _owner(outer.file) is _USER
+    if (whose := owner(frame.file)) is not Owner.LIBRARY:
+        return frame if whose is Owner.USER else outer
+    is_users = outer != UNKNOWN_SITE and owner(outer.file) is Owner.USER
     return frame._replace(caller=outer if is_users else outer.caller)
 
 
@@ -122,7 +126,7 @@ def deciding_codes() -> tuple[list[CodeType], bool]:
         frames += stack(callers[0]) if len(callers) == 1 else ()
     codes = [frame.f_code for frame in frames]
     for count, code in enumerate(codes, 1):
-        if _owner(code.co_filename) is _USER:
+        if owner(code.co_filename) is Owner.USER:
             return codes[:count], True
     return codes if _site_of(own) else [], False
 
@@ -135,14 +139,6 @@ def _backward_site() -> Site | None:
 
 def source(site: Site) -> str:
     return sources.line(site.file, site.line)
-
-
-def as_json(site: Site) -> dict[str, Any]:
-    def line(at: Site) -> dict[str, Any]:
-        place = {"site": at.label, "file": at.file, "line": at.line, "function": at.function}
-        return {**place, "source": source(at)}
-
-    return {**line(site), "caller": site.caller and line(site.caller)}
 
 
 def is_allowed(site: Site) -> bool:

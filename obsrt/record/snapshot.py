@@ -1,4 +1,4 @@
-"""Everything obsrt has measured, as plain data. Every view is a function of a snapshot.
+"""Everything obsrt has measured, as plain data. It is a recording's rows, added up.
 
 Each field that is a `table` or a `single` is that table's one declaration. It yields the ledger's
 rows, the field itself, and the metrics.
@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, fields
 
 from obsrt.record import keys as k
 from obsrt.record import layouts
-from obsrt.record.figures import Histogram, Lasted, PassTally, Sampled, Tally, Waiting
+from obsrt.record.figures import Histogram, PassTally, Sampled, Tally, Waiting
 from obsrt.record.history import SlowStep, Steps
 from obsrt.record.tables import Export, Table, single, table
 
@@ -297,8 +297,10 @@ class Snapshot:
     collectives_under_way: Mapping[k.UnderWayKey, Waiting] = table(layouts.Waits, k.UnderWayKey)
     step_callers: Mapping[k.Site, Tally] = table(layouts.Tallies, k.Site)
     """The lines on the stack at a sample of the optimizers' steps."""
-    stalls: Mapping[k.StallKey, Lasted] = table(layouts.Spells, k.StallKey)
-    """Only the hub's snapshots have them."""
+    stalled_seconds: float | None = None
+    """Of a stall that lasts. Only the hub notices one."""
+    set_up_ops: Mapping[k.OpKey, Histogram] = table(layouts.Durations, k.OpKey, capacity=_BY_OP)
+    """What `ops` held when set-up ended."""
     builds: Mapping[k.Build, int] = table(layouts.Flag, k.Build)
     run: str = ""
     """Of a rank's part: a name that all of the run's hosts agree on."""
@@ -393,6 +395,11 @@ class Snapshot:
             "What found no room: rows of a process's tables, or steps of its history.",
         ),
     )
+
+    @property
+    def by_rank(self) -> Mapping[str, Snapshot]:
+        """Its parts, or with no ranks itself."""
+        return self.ranks or {"": self}
 
     @property
     def folded(self) -> int:

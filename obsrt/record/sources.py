@@ -12,14 +12,14 @@ import tokenize
 
 from obsrt.base.faults import pass_on
 
-_began = math.inf
+began = math.inf
 _kept: dict[str, list[str]] = {}
 
 
 def begin(now: float, script: str) -> None:
     """`now` is in seconds since 1970."""
-    global _began
-    _began = now
+    global began
+    began = now
     # An earlier session's modules may have been reloaded since, but its script cannot have been.
     for path in [each for each in list(_kept) if each != _absolute(script)]:
         _kept.pop(path, None)
@@ -53,7 +53,7 @@ def _read(path: str) -> list[str]:
         with tokenize.open(path) as file:
             lines = file.readlines()
             # Not the time of modification, which a copy or a move may bring along.
-            return lines if os.fstat(file.fileno()).st_ctime <= _began else []
+            return lines if os.fstat(file.fileno()).st_ctime <= began else []
     except (SyntaxError, UnicodeError) as error:
         pass_on(error)
         return []

@@ -4,7 +4,7 @@ import dataclasses
 from enum import Enum
 from typing import Any, NamedTuple
 
-from obsrt.record.keys import MAX_SITE_ROWS, OTHER, OTHER_SITE, Holder, Sign, Site
+from obsrt.record.keys import MAX_SITE_ROWS, OTHER, OTHER_SITE, Site
 from obsrt.record.layouts import Row
 
 ROWS_FOR_EACH_DOUBLING = 64
@@ -41,31 +41,9 @@ class Table(NamedTuple):
         op = {"op": OTHER} if "op" in key._fields else {}
         return key._replace(site=OTHER_SITE, **op, **key._field_defaults)
 
-    def decode(self, fields: list[Any]) -> Any:
-        if self.key is None:
-            return ()
-        if self.key is Site:
-            return _site(fields)
-        named = zip(self.key._fields, fields, strict=True)
-        return self.key(*(_DECODERS.get(name, lambda x: x)(value) for name, value in named))
-
 
 def encode(key: Any) -> list[Any]:
     return [each.value if isinstance(each, Enum) else each for each in key]
-
-
-def _site(fields: list[Any]) -> Site:
-    file, line, function, caller = fields
-    return Site(file, line, function, caller and _site(caller))
-
-
-_DECODERS: dict[str, Any] = {
-    **dict.fromkeys(("site", "inner", "download", "code", "holder"), lambda x: x and _site(x)),
-    "holders": lambda rows: tuple(Holder(role, at and _site(at), x) for role, at, x in rows),
-    "sign": Sign,
-    "span": tuple,
-    "ranks": tuple,
-}
 
 
 def table(layout: type[Row], key: Any, *exports: Export, capacity: int = MAX_SITE_ROWS) -> Any:

@@ -1,1 +1,1 @@
-"""Metrics, the live page and reports, each a function of a snapshot."""
+"""Metrics, and what is drawn from a report: the page, the terminal, the notebook and a diff."""

@@ -5,10 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from obsrt.analysis.process_state import ProcessState, collective_named, named
+from obsrt.analysis.processes import collective_named, named
 from obsrt.base.text import duration, printable
 from obsrt.record import sites
 from obsrt.record.keys import Site
+from obsrt.record.process_state import ProcessState
 from obsrt.record.stack_buffer import GAP, Thread
 
 STALE_SECONDS = 5
@@ -57,12 +58,12 @@ def _importance(seen: _Seen) -> tuple[bool, bool]:
 
 def _with_pid(process: ProcessState) -> str:
     is_rank = process.rank and process.takes_part
-    return f"{process.name} (pid {process.pid})" if is_rank else process.name
+    return named(process) + f" (pid {process.pid})" * bool(is_rank)
 
 
 def _block(own: list[_Seen]) -> Iterator[str]:
     processes, thread = list(dict.fromkeys(process for process, _ in own)), own[0][1]
-    who = named(processes) if processes[1:] else _with_pid(processes[0])
+    who = named(*processes) if processes[1:] else _with_pid(processes[0])
     yield f"{who}: {_ROLES[thread.role] if len(own) == len(processes) else f'{len(own)} threads'}"
     for frame, repeats in groupby(_programs(thread)):
         yield from _frame(frame, len(list(repeats)))
@@ -73,7 +74,7 @@ def _block(own: list[_Seen]) -> Iterator[str]:
         for note in _notes(process, thread):
             notes[note].append(process)
     for note, whose in notes.items():
-        yield note if len(whose) == len(own) else f"  {named(whose)}: {note.lstrip()}"
+        yield note if len(whose) == len(own) else f"  {named(*whose)}: {note.lstrip()}"
 
 
 def _frame(frame: Site, times: int) -> Iterator[str]:
@@ -101,5 +102,5 @@ def _notes(process: ProcessState, thread: Thread) -> Iterator[str]:
 
 
 def _collectives(process: ProcessState) -> Iterator[str]:
-    for key, waiting in sorted(process.under_way.items(), key=lambda each: -each[1].seconds):
+    for key, waiting in process.under_way:
         yield f"  for {waiting.seconds:,.0f} s in {collective_named(key, waiting)}"

@@ -11,6 +11,7 @@ import weakref
 import pytest
 import torch
 from counts import label_values, line, sample
+from finding import anatomy
 from processes import OBSRT, TORCHRUN, script, succeed, wait_for
 from profiled import compare_modules
 from torch import nn
@@ -18,7 +19,6 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import obsrt
-from obsrt.analysis.anatomy import anatomy
 
 POINTS = 0.05
 alone = pytest.mark.slow  # other tests would take the processor, and add delays of their own
@@ -50,7 +50,7 @@ def start(**settings):
 
 
 def assert_close(session, truth, whole):
-    found = anatomy(session.snapshot())
+    found = anatomy(session)
     assert sum(found["phases"].values()) == pytest.approx(found["seconds"])
     assert found["seconds"] == pytest.approx(
         session.snapshot().steps.seconds / session.snapshot().steps.count, rel=0.01
@@ -191,7 +191,7 @@ def test_modules_get_their_own_time_under_their_paths(truth, gpu, wrap):
     optimizer = torch.optim.SGD(model.parameters())
     with start() as session:
         whole = timed(truth, lambda: (model(batch).sum().backward(), optimizer.step()))
-    found = anatomy(session.snapshot())
+    found = anatomy(session)
     forward, backward = modules_of(found, "forward"), modules_of(found, "backward")
     shares = {"first": forward["blocks.0"], "second": backward["blocks.1"], "own": forward["Net"]}
     assert shares == pytest.approx({k: x / whole for k, x in truth.seconds.items()}, abs=POINTS)
@@ -204,7 +204,7 @@ def test_a_sleep_between_ops_is_found_at_its_line_and_named_in_the_verdict():
             with obsrt.step():
                 SQUARE @ SQUARE
                 time.sleep(0.02)
-    site, found = line(-1), anatomy(session.snapshot())
+    site, found = line(-1), anatomy(session)
     assert [found["lines"][0][key] for key in ("site", "source")] == [site, "time.sleep(0.02)"]
     assert f"Python outside any op, mostly at {site}" in found["verdict"]
 
@@ -216,7 +216,7 @@ def test_what_follows_the_last_step_is_in_none():
             time.sleep(0.01)
             optimizer.step()
         time.sleep(0.5)
-    assert line(-1) not in [each["site"] for each in anatomy(session.snapshot())["lines"]]
+    assert line(-1) not in [each["site"] for each in anatomy(session)["lines"]]
 
 
 @alone
@@ -228,7 +228,7 @@ def test_with_no_steps_wall_time_is_divided_from_the_first_modules_call(truth):
         for _ in range(50):
             model(torch.ones(4))
             truth.sleep(10, "other")
-    found, whole = anatomy(session.snapshot()), sum(truth.seconds.values())
+    found, whole = anatomy(session), sum(truth.seconds.values())
     assert found["per"] == "run" and found["seconds"] == pytest.approx(whole, rel=0.15)
     assert modules_of(found, "forward")["0"] == pytest.approx(
         truth.seconds["forward"] / whole, abs=POINTS
@@ -261,7 +261,7 @@ def test_a_slow_step_is_kept_with_its_own_anatomy():
         for number in range(1, 21):
             with obsrt.step():
                 next(iter(DataLoader([1.0 * (number == 12)], None, collate_fn=time.sleep)))
-    slowest = anatomy(session.snapshot())["slow_steps"][0]
+    slowest = anatomy(session)["slow_steps"][0]
     assert slowest["step"] == 12 and slowest["phases"]["data"] >= 1 > slowest["usual_seconds"]
 
 
@@ -279,7 +279,7 @@ def test_each_phase_has_its_device_time_and_the_limit_is_named(gpu, limit):
             loss.backward()
             optimizer.step()
             loss.item()
-    device = anatomy(session.snapshot())["device"]
+    device = anatomy(session)["device"]
     assert device["limit"] == limit and max(device["phases"], key=device["phases"].get) == "forward"
 
 
@@ -291,7 +291,7 @@ def test_a_compiled_model_is_a_module_forward_and_backward():
         for _ in range(30):
             model(batch).sum().backward()
             optimizer.step()
-    found = anatomy(session.snapshot())
+    found = anatomy(session)
     assert {each["module"] for each in found["modules"]} == {"Sequential"}
     for phase in ("forward", "backward"):
         assert (
@@ -315,7 +315,7 @@ def test_naming_a_module_keeps_nothing_alive_and_adds_no_hook():
 def test_the_anatomy_can_be_turned_off():
     with start(anatomy="off") as session, obsrt.step():
         Delayed(lambda: time.sleep(0.05))(torch.ones(4))
-    assert anatomy(session.snapshot()) is None and not session.snapshot().frames
+    assert anatomy(session) is None and not session.snapshot().frames
 
 
 def test_deep_recursion_and_threads_that_end_do_no_harm():
@@ -343,7 +343,7 @@ def test_deep_recursion_and_threads_that_end_do_no_harm():
     with start() as session:
         wait_for(is_sampled, "a sample of the threads")
     assert session.snapshot().steps.count == 12 * sum(rounds)
-    assert json.dumps(anatomy(session.snapshot()))
+    assert json.dumps(anatomy(session))
 
 
 @alone

@@ -5,9 +5,9 @@ import threading
 import pytest
 import torch
 from counts import sample
+from finding import findings
 
 import obsrt
-from obsrt.analysis.findings import findings
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def early(gpu):
         with obsrt.start(port=None, probe="native") as session:
             host = torch.ones(4, 4, device=gpu).to("cpu", non_blocking=True)
             use(host)
-        found = [each for each in findings(session.snapshot()) if each.kind == "early_read"]
+        found = [each for each in findings(session) if each.kind == "early_read"]
         assert sample(session.scrape(), "obsrt_all_early_reads_total") == len(found)
         return found
 

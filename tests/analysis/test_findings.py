@@ -1,20 +1,19 @@
 import contextlib
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
-from finding import STEPS, kinds, reported
+from finding import STEPS, findings, kinds, reported, summary
 from processes import TORCHRUN, script
 from torch import nn
 from torch.distributed._state_dict_utils import _offload_state_dict_to_cpu
 from torch.utils.data import DataLoader
 
 import obsrt
-from obsrt.analysis.findings import findings, none_found
 from obsrt.analysis.transfers import NOMINAL_SYNC_SECONDS
+from obsrt.analysis.verdict import none_found
 from obsrt.record import sites
-from obsrt.views.report import document
-from obsrt.views.report.summary import summary
 
 
 def test_set_up_and_occasional_logging_are_no_findings(found):
@@ -99,9 +98,9 @@ def test_a_starved_loop_is_named_and_its_loaders_ops_are_not(watch, gpu):
         for batch in DataLoader(range(STEPS), collate_fn=slowly):
             batch.cuda(non_blocking=True)
             optimizer.step()
-    (finding,) = findings(session.snapshot())
+    (finding,) = findings(session)
     assert finding.kind == "starved_input"
-    assert "for batch in DataLoader" in summary(document.build(session.snapshot()))
+    assert "for batch in DataLoader" in summary(session)
 
 
 def test_a_program_with_no_steps_still_gets_its_repeated_syncs(watch, gpu):
@@ -109,7 +108,7 @@ def test_a_program_with_no_steps_still_gets_its_repeated_syncs(watch, gpu):
         model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(40))).cuda()
         for layer in model:
             layer.bias.sum().item()
-    assert [f.detail for f in findings(session.snapshot())] == ["40 syncs in aten::item"]
+    assert [f.detail for f in findings(session)] == ["40 syncs in aten::item"]
 
 
 def test_a_line_in_a_library_comes_with_the_users_own(watch, gpu, tmp_path):
@@ -118,7 +117,7 @@ def test_a_line_in_a_library_comes_with_the_users_own(watch, gpu, tmp_path):
     with watch() as session:
         for _ in range(STEPS):
             library["log"](torch.ones((), device="cuda"))
-    text = summary(document.build(session.snapshot()))
+    text = summary(session)
     assert "at lib.py:1" in text and "from test_findings.py:" in text and 'library["log"]' in text
 
 
@@ -161,7 +160,7 @@ def test_offloaded_weights_are_found_with_no_steps_and_loading_is_not(watch, gpu
             x = layer.cuda()(x)
             layer.cpu()
         resident.cpu()
-    assert {sites.source(f.site): f.kind for f in findings(session.snapshot())} == {
+    assert {sites.source(f.site): f.kind for f in findings(session)} == {
         "x = layer.cuda()(x)": "unpinned_upload",
         "layer.cpu()": "sync",
     }
@@ -177,7 +176,7 @@ def test_one_batch_or_step_hides_nothing_that_follows(watch, gpu, before):
             torch.optim.SGD([torch.ones(1, requires_grad=True)]).step()
         for _ in range(30):
             weights.cuda().sum()
-    assert kinds(findings(session.snapshot())) == ["repeated_upload"]
+    assert kinds(findings(session)) == ["repeated_upload"]
 
 
 def test_a_librarys_findings_stay_together_and_the_unchangeable_come_last(found, tmp_path):
@@ -225,7 +224,7 @@ def test_an_optimizers_state_that_stayed_behind_is_blamed(watch, gpu):
     with watch() as session, pytest.raises(obsrt.PlacementError, match="state 'exp_avg' is on cpu"):
         model.cuda()
         optimizer.step()
-    assert "Move the model first" in findings(session.snapshot())[0].advice
+    assert "Move the model first" in findings(session)[0].advice
 
 
 class Aliased(nn.Module):
@@ -245,10 +244,10 @@ def test_a_replica_that_reaches_the_original_blames_the_weights(watch, gpu, seco
     batch = torch.ones(4, 4, device=gpu)
     with watch() as session:
         nn.DataParallel(Aliased(False).cuda(), [0, 1])(batch)
-        assert findings(session.snapshot()) == []
+        assert findings(session) == []
         with pytest.raises(RuntimeError, match=f"argument 'weight' is on {gpu}"):
             nn.DataParallel(Aliased(True).cuda(), [0, 1])(batch)
-    (finding,) = findings(session.snapshot())
+    (finding,) = findings(session)
     assert finding.site.function == "project"
     assert "replica 1" in finding.advice and "reaches the original module" in finding.advice
 
@@ -278,7 +277,8 @@ def test_each_rank_is_judged_alone_and_set_up_is_in_no_ranks_steps(tmp_path):
 
 def test_no_line_is_at_fault_only_if_the_time_is_in_ops():
     def said(ops):
-        return none_found({"seconds": 1, "activities": {"ops": ops, "python": 1 - ops, "gc": 0}})
+        activities = {"ops": ops, "python": 1 - ops}
+        return none_found(SimpleNamespace(seconds=1, activities=activities, present=None, lines=[]))
 
     assert said(0.9) == "No line is at fault."
     assert "60% goes to Python" in said(0.4)
@@ -293,7 +293,7 @@ def test_an_optimizer_on_the_host_is_no_hot_op(watch, gpu):
             torch.ones(1).to(gpu, non_blocking=True)
             offloaded.grad.sin_()
             optimizer.step()
-    (hot,) = [each for each in findings(session.snapshot()) if each.kind == "cpu_op"]
+    (hot,) = [each for each in findings(session) if each.kind == "cpu_op"]
     assert "in aten::sin_" in hot.detail
 
 

@@ -7,11 +7,10 @@ import re
 
 import pytest
 import torch
-from finding import kinds, reported
+from finding import findings, kinds, reported
 from processes import TORCHRUN, script
 
 import obsrt
-from obsrt.analysis.findings import findings
 from obsrt.analysis.memory import trend
 from obsrt.record.history import Steps
 from obsrt.record.keys import MemoryKey
@@ -29,7 +28,7 @@ def run(body, steps=40):
         for step in range(steps):
             with obsrt.step():
                 body(step)
-    return session.snapshot()
+    return session
 
 
 def growth(body, steps=40):
@@ -45,7 +44,7 @@ def test_each_step_has_its_level_and_its_peak(gpu):
     gc.collect()
     before, weights = torch.cuda.memory_allocated(), mib(2, gpu)
     torch.cuda.reset_peak_memory_stats()
-    memory = run(lambda step: mib(6, gpu).sum() + weights.sum(), steps=8).memory
+    memory = run(lambda step: mib(6, gpu).sum() + weights.sum(), steps=8).snapshot().memory
     assert memory[MemoryKey(gpu, "step_level")] - before == 2 * MIB
     assert memory[MemoryKey(gpu, "step_peak")] - before == pytest.approx(8 * MIB, rel=0.01)
     assert 0 < memory[MemoryKey("cpu", "step_level")] <= memory[MemoryKey("cpu", "step_peak")]
@@ -223,5 +222,5 @@ def test_a_checkpoint_that_lands_on_another_rank_s_gpu_is_named(tmp_path, locati
 
 
 def test_one_process_may_use_two_gpus(gpu, second_gpu):
-    snapshot = run(lambda step: (mib(1, gpu), mib(1, second_gpu)), steps=3)
-    assert "foreign_gpu" not in kinds(findings(snapshot))
+    session = run(lambda step: (mib(1, gpu), mib(1, second_gpu)), steps=3)
+    assert "foreign_gpu" not in kinds(findings(session))

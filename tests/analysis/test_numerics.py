@@ -5,10 +5,10 @@ import math
 import pytest
 import torch
 from counts import sample
+from finding import findings
 from torch import nn
 
 import obsrt
-from obsrt.analysis.findings import findings
 
 
 @pytest.fixture(params=["cpu", "gpu"])
@@ -21,7 +21,7 @@ def faults(body, steps=3):
         for step in range(steps):
             with obsrt.step():
                 body(step)
-    return [each for each in findings(session.snapshot()) if each.kind == "nonfinite"]
+    return [each for each in findings(session) if each.kind == "nonfinite"]
 
 
 def test_the_op_that_makes_a_nan_is_named_and_not_those_that_pass_it_on(device, capfd):
@@ -119,7 +119,7 @@ def scaled(gpu, loss_of, steps):
             scaler.step(optimizer)
             scaler.update()
     assert scaler.get_scale() < 2**20
-    return [each for each in findings(session.snapshot()) if each.kind == "nonfinite"]
+    return [each for each in findings(session) if each.kind == "nonfinite"]
 
 
 def test_a_scaler_s_skipped_steps_are_no_fault(gpu):
@@ -134,7 +134,7 @@ def test_a_scaler_that_skips_every_step_hides_no_fault(gpu):
 def test_a_program_with_no_steps_is_checked_at_its_end():
     with obsrt.start(port=None, probe="native", check_numerics=True) as session:
         torch.zeros(2) / torch.zeros(2)
-    assert findings(session.snapshot())[0].detail.startswith("aten::div made a NaN")
+    assert findings(session)[0].detail.startswith("aten::div made a NaN")
 
 
 def test_it_is_off_by_default():

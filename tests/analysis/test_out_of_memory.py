@@ -1,17 +1,16 @@
 """An out-of-memory error is told with its request, and with what held the memory."""
 
 import contextlib
-import dataclasses
 import json
 import re
 
 import pytest
 import torch
 from counts import sample
+from finding import findings
 from processes import OBSRT, ROOT, run, script
 
 import obsrt
-from obsrt.analysis.findings import findings
 from obsrt.record.keys import KillKey
 
 
@@ -38,7 +37,7 @@ def caught(work):
         pytest.raises(RuntimeError, match="to allocate"),
     ):
         work()
-    found = findings(session.snapshot())[0]
+    found = findings(session)[0]
     assert found.kind == "out_of_memory"
     return found
 
@@ -100,7 +99,7 @@ def test_an_error_that_the_program_catches_is_kept(gpu):
 
     with obsrt.start(port=None, probe="native") as session:
         search()
-    (found,) = findings(session.snapshot())
+    (found,) = findings(session)
     assert found.site.function == "search"
     assert found.detail.endswith(f"asked for 8.0 TiB on {gpu}; the last of 2 such errors")
     assert "The request alone is more than there is" in found.advice
@@ -143,7 +142,7 @@ def test_cudas_other_messages_are_read(message, device, requested):
         torch._assert_async(torch.zeros((), device="sim:0"), message)
     (key,) = session.snapshot().out_of_memory
     assert (key.device, key.requested) == (f"sim:{device}", requested)
-    assert key.capacity > 0 and " 0 B" not in findings(session.snapshot())[0].detail
+    assert key.capacity > 0 and " 0 B" not in findings(session)[0].detail
 
 
 def test_an_error_of_cudas_own_allocator_has_its_figures(tmp_path, kind, gpu):
@@ -164,6 +163,7 @@ def test_other_errors_are_not_taken_for_one(gpu):
 def test_a_kill_by_the_kernel_is_told_with_what_was_last_known():
     kill = KillKey("cpu", 900 * 2**20, 2**30)
     with obsrt.start(port=None, probe="native") as session:
-        (found,) = findings(dataclasses.replace(session.snapshot(), kills={kill: 1}))
+        session._ledger.oom_kills.row(kill).add()
+    (found,) = findings(session)
     assert found.title == "The kernel killed a process for want of memory"
     assert found.detail == "it last held 900 MiB of the host's 1 GiB"

@@ -2,11 +2,11 @@
 
 import pytest
 
-from obsrt.analysis.process_state import ProcessState
 from obsrt.analysis.stall import explain
 from obsrt.hub.collect.stalls import limit_of
 from obsrt.record.figures import Waiting
 from obsrt.record.keys import GroupKey, Site, UnderWayKey
+from obsrt.record.process_state import ProcessState, Standstill
 from obsrt.record.stack_buffer import Thread
 
 LINE = Site("train.py", 7, "main")
@@ -20,14 +20,13 @@ def rank(number, waits_in=None, started=None, activity="python", is_marked=True,
         pid=100 + number,
         parent=1,
         rank=str(number),
-        is_stopped=False,
+        site=LINE,
+        is_working=is_marked,
         is_busy=is_busy,
         threads=(Thread("main", "other", activity, is_marked, "", (), (LINE,)),),
-        age=0.0,
         steps=3,
-        step_callers=(),
-        started={GroupKey(name, "0-1"): count for name, count in started.items()},
-        under_way=under_way if waits_in else {},
+        started=tuple((GroupKey(name, "0-1"), count) for name, count in started.items()),
+        under_way=tuple(under_way.items()) if waits_in else (),
     )
 
 
@@ -47,13 +46,14 @@ def rank(number, waits_in=None, started=None, activity="python", is_marked=True,
     ],
 )
 def test_a_stall_is_certain_only_if_slow_work_cannot_explain_it(ranks, ended, title, is_certain):
-    stall = explain(ranks, ended)
-    assert (stall.key.title, stall.key.site, stall.is_certain) == (title, LINE, is_certain)
+    stall = explain(Standstill(ranks, ended, 200.0))
+    assert (*stall.cause, stall.is_certain) == (title, LINE, is_certain)
 
 
 @pytest.mark.parametrize("is_in_step", [False, True])
 def test_a_servers_ranks_may_wait_for_the_one_that_takes_requests(is_in_step):
-    assert explain([rank(0, is_marked=False), rank(1, "0", is_marked=is_in_step)], ()) is None
+    ranks = rank(0, is_marked=False), rank(1, "0", is_marked=is_in_step)
+    assert explain(Standstill(ranks, (), 200.0)) is None
 
 
 def test_the_default_limit_follows_the_usual_step_within_bounds():

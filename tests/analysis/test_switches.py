@@ -10,12 +10,12 @@ import pytest
 import torch
 import torchmetrics
 import transformers
+from finding import findings
 from torch import distributions, nn
 from torch.utils.data import DataLoader
 from torchmetrics import classification
 
 import obsrt
-from obsrt.analysis.findings import findings
 from obsrt.analysis.switches import SWITCHES
 
 STEPS = 12
@@ -57,7 +57,7 @@ def found(gpu, tmp_path, monkeypatch):
             accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
             accelerate.state.GradientState._reset_state()
         kinds = ("sync", "round_trip", "repeated_upload", "tiny_copies", "unpinned_upload")
-        return [each for each in findings(session.snapshot()) if each.kind in kinds]
+        return [each for each in findings(session) if each.kind in kinds]
 
     return found
 

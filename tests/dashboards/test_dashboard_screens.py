@@ -123,13 +123,15 @@ def test_the_overview_marks_the_slow_probe_and_shows_peaks_against_the_limit(tmp
     slow = Program("a:1", probe="python").memory(
         "cuda:0", allocated=20, reserved=99, peak=97, total=100
     )
+    for what, count in (("rows", 3), ("steps", 4)):
+        slow.level("obsrt_dropped_total", count, what=what)
     ranks = [Program("b:1", run="r", rank=rank) for rank in "01"]
     ranks[0].memory("cpu", resident=10, peak=12, cgroup=30, total=40)
     with history(tmp_path, slow, Program("b:1"), *ranks) as server:
         shown = screen(server, "overview")
     assert sorted(shown.rows("Programs")) == [
-        ("a:1", "-", "python (slow)", "1", "2", "0", "25%"),
-        ("b:1", "r", "native", "1", "2", "0", "25%"),
+        ("a:1", "-", "python (slow)", "1", "2", "0", "7", "25%"),
+        ("b:1", "r", "native", "1", "2", "0", "0", "25%"),
     ]
     marked = [row["instance"].text for row in shown.tables["Programs"] if row["probe"].red]
     assert marked == ["a:1"]

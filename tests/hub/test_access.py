@@ -192,7 +192,7 @@ def test_another_user_gets_metrics_but_source_and_stacks_only_with_a_token(
         assert "aten::neg" in ask("GET", "/metrics")[1]
         live = ask("GET", "/live.json")[1]
         assert "test_access.py" in live and ("x.neg().item()" in live) == has_token
-        assert bool(json.loads(live)["anatomy"]["flame"]) == has_token
+        assert bool(json.loads(live)["model"]["flame"]) == has_token
         assert ask("POST", "/stacks", "{}")[0] == (200 if has_token else 403)
         assert has_token or ask("POST", "/trace", '{"steps": 1, "timeout": 1}')[0] == 403
         assert has_token or "x.neg().item()" in get(session.url.replace("metrics", "live.json"))

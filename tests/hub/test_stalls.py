@@ -55,7 +55,7 @@ def ranks(scenes, backend="gloo"):
 
 
 def table(live, title):
-    return next(x["rows"] for x in live["tables"] + live["step_tables"] if x["title"] == title)
+    return next(x["rows"] for x in live["tables"] if x["name"] == title)
 
 
 def test_ranks_that_sleep_stop_evaluate_compile_and_disagree(tmp_path, visit):
@@ -79,17 +79,19 @@ def test_ranks_that_sleep_stop_evaluate_compile_and_disagree(tmp_path, visit):
         assert sample(scrape, "obsrt_stall_seconds") >= 2
         it.until(lambda: waited("0") > before + 1, "the wait counter to move")
         shown = table(it.live(), "Collectives in progress")
-        assert sorted(row[:3] for row in shown) == [[x, "all_reduce", backward] for x in "02"]
+        assert sorted(row[:2] for row in shown) == [
+            [f"all_reduce of rank {x}", backward] for x in "02"
+        ]
 
         stacks = blocks(it.stacks())
         assert f"{backward}, in work" in stacks["ranks 0, 2: main thread"]
         assert re.search(r"last ops: .*c10d::allreduce_$", stacks["ranks 0, 2: main thread"])
         assert f"{asleep}, in work" in stacks["rank 1: main thread"]
         top = succeed(*OBSRT, "top", "--once", it.url, timeout=120).stdout
-        assert "Stalled. The others wait for rank 1" in top
+        assert f"stalled (see rank 1, {asleep})" in top and "The others wait for rank 1" in top
         page = visit(it.url)
-        page.wait_for_selector("#ending:has-text('The others wait for rank 1')", timeout=120_000)
-        assert page.inner_text("#status") == "Stalled" and not page.problems
+        page.wait_for_selector("h3:has-text('The others wait for rank 1')", timeout=120_000)
+        assert page.inner_text("[role=status]") == "Stalled" and not page.problems
         page.close()
         assert it.log.count(NOTICE) == 1
         before = waited("0")
@@ -105,12 +107,12 @@ def test_ranks_that_sleep_stop_evaluate_compile_and_disagree(tmp_path, visit):
         assert it.line("stopped") in stack and re.search(r"stopped; .* [\d.]+ m?s ago", stack)
         it.end("stopped")
         os.kill(stopped, signal.SIGCONT)
-        it.until(lambda: not it.live()["stall"], "the end of the stall")
+        it.until(lambda: not it.stalled(), "the end of the stall")
 
         it.reach("evaluating")
         notices, before = it.log.count(NOTICE), waited("1")
         it.until(lambda: waited("1") > before + 4, "twice the limit")
-        assert not it.live()["stall"] and it.log.count(NOTICE) == notices
+        assert not it.stalled() and it.log.count(NOTICE) == notices
         it.end("evaluating")
         it.stays_healthy("compiling", seconds=4)
 
@@ -133,7 +135,7 @@ def test_a_disagreement_that_times_out_before_the_limit_is_still_a_finding(tmp_p
                 dist.all_reduce(torch.ones(64), group=brief)  # the rest
     """
     with job(tmp_path, ranks(scenes.rstrip())) as it:
-        it.until(lambda: "a collective has lasted" in it.live()["tables"][0]["empty"], "the wait")
+        it.until(lambda: "a collective has lasted" in it.live()["findings"]["remark"], "the wait")
         (stall,) = it.findings(1)
     assert (stall["site"], stall["ranks"]) == (it.line("alone"), ["1"])
     assert f"ranks 0, 2 wait in all_reduce at {it.line('the rest')} (number 1 " in stall["detail"]
@@ -189,7 +191,7 @@ def test_of_two_hosts_only_that_of_the_stuck_rank_is_sure(tmp_path):
         assert f"The job is stuck: rank 1 is at {stuck.line('asleep')}" in stuck.stall()
         assert "This host waits for rank 1: rank 0 waits in backward's" in waiting.stall()
         stuck.go_on("asleep")
-        waiting.until(lambda: not waiting.live()["stall"], "the end of the wait")
+        waiting.until(lambda: not waiting.stalled(), "the end of the wait")
         waiting.end("idle"), stuck.end("idle")
         assert stuck.findings() == waiting.findings() == []
     assert "the job has stalled" in stuck.log and "the job may have stalled" in waiting.log
@@ -245,7 +247,7 @@ def test_a_stuck_worker_is_a_stall_and_scoring_compiling_and_idling_are_none(tmp
         other = it.reach("stopped")
         assert f"loader worker {other} is stopped" in it.stall("A loader's worker is stopped")
         os.kill(other, signal.SIGCONT)
-        it.until(lambda: not it.live()["stall"], "the end of the stall")
+        it.until(lambda: not it.stalled(), "the end of the stall")
         it.stays_healthy("idle")
         assert it.findings() == []
     assert f"kill -CONT {other}" in " ".join(it.log.split()) and it.log.count(NOTICE) == 2

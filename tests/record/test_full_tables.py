@@ -4,6 +4,7 @@ import os
 
 import torch
 from counts import calls, line, sample, total
+from finding import summary
 
 import obsrt
 from obsrt.base.settings import Settings
@@ -14,8 +15,6 @@ from obsrt.record.keys import MAX_SITE_ROWS, OTHER_SITE, Site, SyncKey
 from obsrt.record.ledger import Ledger
 from obsrt.record.snapshot import TABLES
 from obsrt.record.tables import Admission
-from obsrt.views.report import document
-from obsrt.views.report.summary import summary
 
 
 def test_a_loop_after_many_cells_is_in_the_summary_which_says_what_was_folded(watch, gpu):
@@ -26,7 +25,7 @@ def test_a_loop_after_many_cells_is_in_the_summary_which_says_what_was_folded(wa
         for _ in range(20):
             with obsrt.step():
                 x.item()
-    text = summary(document.build(session.snapshot()))
+    text = summary(session)
     assert f"at {line(-2)}  x.item()" in text and "201 events are counted under 'other'" in text
     assert total(session, "syncs") == MAX_SITE_ROWS + 220
 
@@ -70,9 +69,9 @@ def test_ops_that_find_no_room_are_counted_under_other_and_said(watch, monkeypat
             session._ledger.arena.add_row("syncs", key(number), 8)
         for _ in range(3):
             torch.ones(1).erf()
-    report = document.build(session.snapshot())
+    report = session.report()
     assert calls(session, op="other") == 6 and report["dropped"]["rows"] > 0
-    assert "ran out of room" in summary(report)
+    assert "ran out of room" in summary(session)
     assert sample(session.scrape(), "obsrt_dropped_total", what="rows") > 0
 
 
@@ -81,6 +80,6 @@ def test_steps_whose_record_is_overwritten_are_counted_and_said():
         for _ in range(arena.STEP_SLOTS + 100):
             with obsrt.step():
                 pass
-    report = document.build(session.snapshot())
+    report = session.report()
     assert (report["steps"], report["dropped"]["steps"]) == (arena.STEP_SLOTS + 100, 100)
-    assert "100 steps are counted, but missing from the history" in summary(report)
+    assert "100 steps are counted, but missing from the history" in summary(session)

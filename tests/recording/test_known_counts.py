@@ -12,7 +12,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import obsrt
 from obsrt.base.cuda_kernels import kernels_of
-from obsrt.views.report.summary import notes
 
 
 @pytest.mark.parametrize("statement", EXAMPLES)
@@ -65,6 +64,6 @@ def test_the_summary_says_where_simulated_counts_come_from(watch, kind, gpu):
         for _ in range(30):
             with obsrt.step():
                 run()
-    said = " ".join(notes(session.report()))
+    said = " ".join(session.report().model.notes)
     assert ("the counts follow PyTorch's CUDA sources" in said) == (kind == "sim")
     assert all((ROOT / page).exists() for page in re.findall(r"docs/\S+\.md", said))

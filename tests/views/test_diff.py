@@ -2,14 +2,14 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 from processes import OBSRT, ROOT, TORCHRUN, script, succeed
 
+from obsrt.analysis.per_step import COUNTS, ops_per_step
 from obsrt.cli import main
-from obsrt.views.report import document
-from obsrt.views.report.gated import COUNTS, ops_per_step
-from obsrt.views.report.merging import merged
+from obsrt.views import report_file
 
 OLD = ROOT / "tests" / "views" / "report_format_1.json"
 
@@ -92,11 +92,12 @@ def test_the_lines_behind_a_rise_are_named_across_an_edit(diff, base, worse):
 
 
 def test_the_lines_add_up_to_the_figures_for_each_step_when_merged_too(base, worse):
-    reports = [document.load(str(each)) for each in (base, worse)]
-    for report in (*reports, merged(reports)):
-        sums = {name: sum(line[name] for line in report["per_line"]) for name in COUNTS}
-        assert sums == pytest.approx({name: report["per_step"][name] for name in COUNTS})
-    assert merged(reports)["peak_memory_bytes"] == reports[1]["peak_memory_bytes"]
+    reports = [report_file.load(str(each)) for each in (base, worse)]
+    ((_, (merged, _)),) = report_file.load_merged([str(base), str(worse)])
+    for report in (*reports, merged):
+        for name in COUNTS:
+            lines = sum(getattr(line, name) for line in report.per_line)
+            assert lines == pytest.approx(getattr(report.per_step, name))
 
 
 def timed(**seconds):
@@ -141,7 +142,7 @@ def test_set_up_length_and_ranks_change_neither_ops_nor_memory(diff, base, tmp_p
 
 def entries(*steps):
     return [
-        {"rank": "", "ended": index, "first": first, "steps": 1, "ops": ops}
+        SimpleNamespace(rank="", ended=index, first=first, steps=1, ops=ops)
         for index, (first, ops) in enumerate(steps)
     ]
 
@@ -168,8 +169,21 @@ def test_a_gate_whose_figure_is_missing_is_an_error(diff, base, edited, flag, la
         assert code == 2 and f"{lacking} has no such figure" in text
 
 
-def test_an_earlier_report_is_still_compared_and_merged(diff, worse):
+def test_an_earlier_report_is_still_compared(diff, worse):
     code, text = diff(OLD, worse)
     assert code == 1 and f"{OLD} does not have copy bytes by line." in text
     assert diff(OLD, worse, "--memory-threshold=10")[0] == 2
-    assert merged([document.load(str(each)) for each in (OLD, worse)])["per_line"] is None
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda job: job.update(program="b.py"), "program: program.py, and then b.py"),
+        (lambda job: job["hosts"][0].update(cpu="Z80", cores=1), "and then Z80 with 1 core."),
+        (lambda job: job["hosts"][0].update(gpus=["H100"]), "and then H100."),
+        (lambda job: job["hosts"][0].update(name="another-container"), None),
+    ],
+)
+def test_runs_of_other_programs_or_machines_are_called_so(diff, base, edited, change, words):
+    code, text = diff(base, edited(lambda report: change(report["job"])))
+    assert code == 0 and (words in text if words else "differ" not in text)

@@ -37,11 +37,11 @@ def column(page, table, index):
 @pytest.mark.parametrize(("scheme", "ink"), [("light", "28, 33, 40"), ("dark", "228, 232, 238")])
 def test_the_page_shows_the_program_with_no_console_errors(visit, session, scheme, ink, width):
     page = visit(home(session), width, color_scheme=scheme)
-    expect(page.locator("#totals div", has_text="Placement warnings")).to_contain_text("4")
+    expect(page.locator(".tiles div", has_text="Placement warnings")).to_contain_text("4")
     for site in ("test_live.py:", HOSTILE):
         expect(page.get_by_label("Lines at fault")).to_contain_text(site)
     expect(page.get_by_label("Syncs", exact=True)).to_contain_text("(device + host).sum().item()")
-    expect(column(page, "Copies", 4)).to_have_text(["3 KiB", "1 KiB"])
+    expect(column(page, "Copies", 5)).to_have_text(["3 KiB", "1 KiB"])
     rate = page.get_by_label("Ops per second").locator(".u-value").last
     expect(rate).to_have_text("0")  # once it has two readings
     expect(page.locator("body")).to_have_css("color", f"rgb({ink})")
@@ -66,7 +66,7 @@ def test_the_page_says_when_the_program_is_gone_and_keeps_its_figures(visit, ses
     page = visit(home(session))
     expect(page.get_by_role("status")).to_have_text("Live")
     session.stop()
-    expect(page.get_by_role("status")).to_contain_text("Ended at")
+    expect(page.get_by_role("status")).to_have_text("Ended")
     expect(page.get_by_role("alert")).to_contain_text("stopped obsrt, and may still be running")
     expect(column(page, "Ops", 1)).to_have_count(6)
 

@@ -68,15 +68,15 @@ def test_the_page_follows_a_program_through_set_up_an_edit_and_a_crash(visit, tm
             expect(page.get_by_label("Lines at fault")).to_contain_text("item()  # as it ran")
         tell(process)
         for page in pages:
-            expect(page.get_by_label("Ops of start-up")).to_contain_text("aten::uniform_")
+            expect(page.get_by_label("Ops of set-up")).to_contain_text("aten::uniform_")
             expect(page.get_by_label("Ops", exact=True)).to_contain_text("aten::sum")
             expect(page.get_by_label("Ops", exact=True)).not_to_contain_text("aten::uniform_")
         tell(process)
         assert process.wait(60) == 1
     for page in pages:
-        expect(page.get_by_role("status")).to_contain_text("Ended at")
+        expect(page.get_by_role("status")).to_have_text("Ended")
         expect(page.get_by_role("alert")).to_contain_text("uncaught PlacementError: aten::add")
-        expect(page.locator("#totals div", has_text="Placement errors")).to_contain_text("1")
+        expect(page.locator(".tiles div", has_text="Placement errors")).to_contain_text("1")
     assert "item()  # as it ran" in process.log.read_text()  # in the summary
 
 
@@ -84,7 +84,7 @@ def test_the_page_follows_a_program_through_set_up_an_edit_and_a_crash(visit, tm
     ("line", "words", "failed"),
     [
         ("pass", "exited with no uncaught exception", False),
-        ("sys.exit(3)", "cannot see its exit status", False),
+        ("sys.exit(3)", "exited with no uncaught exception", False),
         ("{}['k']", "ended with an uncaught KeyError: 'k'", True),
         ("signal.raise_signal(signal.SIGINT)", "uncaught KeyboardInterrupt", True),
         ("os.kill(os.getpid(), 9)", "ended without saying how", True),
@@ -95,10 +95,10 @@ def test_the_page_follows_a_program_through_set_up_an_edit_and_a_crash(visit, tm
 def test_the_last_figures_say_how_the_program_ended(tmp_path, line, words, failed):
     script(tmp_path, OBEDIENT)
     with running(tmp_path, "-m", "program", "--password=secret") as process:
-        job = last_figures(process, line)["job"]
-    (ending,) = job["endings"]
-    assert words in ending and (job["failed"], job["program"]) == (failed, "program")
-    assert job["started"] < job["ended"] <= job["now"]
+        last = last_figures(process, line)["model"]
+    assert last["headline"].startswith("program ") and words in last["headline"]
+    assert (last["is_bad"], last["state"], last["endings"]) == (failed, "ended", [])
+    assert "secret" not in json.dumps(last)
 
 
 def test_a_rank_that_raises_is_named(tmp_path):
@@ -110,9 +110,8 @@ def test_a_rank_that_raises_is_named(tmp_path):
     """
     with running(tmp_path, *TORCHRUN, "--nproc-per-node=2", script(tmp_path, source)) as process:
         wait_for(lambda: "ready" in process.log.read_text(), "the ranks", 120)
-        job = last_figures(process, "a bad batch")["job"]
-    assert job["program"] == "program.py"
-    assert job["endings"][0] == "Rank 1 ended with an uncaught ValueError: a bad batch"
+        headline = last_figures(process, "a bad batch")["model"]["headline"]
+    assert headline.startswith("program.py lost rank 1, which ended with an uncaught ValueError: a")
 
 
 def test_top_ends_with_the_program_and_says_how(tmp_path):
@@ -131,7 +130,7 @@ def test_top_ends_with_the_program_and_says_how(tmp_path):
         print(top.wait(), seen.decode().rpartition("\\x1b[?1049l")[2])
     """
     result = run(sys.executable, script(tmp_path, source), timeout=60)
-    assert result.stdout.startswith("0 program.py (pid") and "ended at" in result.stdout
+    assert result.stdout.startswith("0 program.py stopped obsrt") and "It ran for" in result.stdout
 
 
 def test_a_file_is_quoted_as_it_was_or_not_at_all(tmp_path):

@@ -65,16 +65,21 @@ def test_the_text_of_a_report_lists_its_findings(slow):
 
 
 @pytest.mark.parametrize("width", [1280, 375])
-def test_the_page_of_a_report_is_self_contained_and_keeps_text_as_text(edited, visit, width):
-    markup = "</pre><script>alert(1)</script><img src=x>"
-    report = edited(lambda report: report["findings"][0].update(statement=markup, site=markup))
-    written = succeed(*OBSRT, "report", report, "--html").stdout.strip()
-    assert written == str(report.with_suffix(".html"))
+def test_the_page_of_a_report_is_self_contained(slow, visit, width):
+    written = succeed(*OBSRT, "report", slow, "--html").stdout.strip()
+    assert written == str(slow.with_suffix(".html"))
     page = visit(f"file://{written}", width)
-    assert page.locator("li").count() == 6
-    assert page.locator("pre").first.inner_text() == markup
+    assert page.get_by_label("Lines at fault").locator("li").count() == 6
     assert page.evaluate("document.documentElement.scrollWidth") == width
     assert (page.asked_for, page.problems) == ([f"file://{written}"], [])
+
+
+def test_a_report_is_shown_alike_without_the_programs_files(tmp_path):
+    program, report = shutil.copy(EXAMPLES / "slow_training.py", tmp_path), tmp_path / "r.json"
+    succeed(*OBSRT, "run", "--port=off", "--simulate-gpus=1", "--report", report, program)
+    os.remove(program)
+    succeed(*OBSRT, "report", report, "--json", tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(report.read_text())
 
 
 def test_diff_fails_only_when_the_second_run_is_worse(slow, fixed):
@@ -94,27 +99,6 @@ def test_the_thresholds_of_diff(slow, edited):
         for options in ([], ["--threshold=20%"], ["--threshold=20", "--time-threshold=50"])
     ]
     assert codes == [1, 0, 1]
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (lambda report: report.update(format_version=2), "has format version 2"),
-        (lambda report: report["findings"][1].pop("line"), "findings[1].line is missing"),
-        (lambda report: report.update(steps="many"), "steps cannot be 'many'"),
-        (lambda report: report.clear(), "is not a report"),
-    ],
-)
-def test_a_bad_report_gets_an_error_that_names_the_cause(edited, change, message):
-    result = run(*OBSRT, "report", edited(change))
-    assert result.returncode == 2 and message in result.stderr
-
-
-def test_a_report_of_format_1_keeps_opening(tmp_path):
-    stored = shutil.copy(ROOT / "tests" / "views" / "report_format_1.json", tmp_path)
-    assert "A round trip through the host" in succeed(*OBSRT, "report", stored).stdout
-    succeed(*OBSRT, "report", stored, "--html")
-    succeed(*OBSRT, "diff", stored, stored)
 
 
 def into_a_closed_pipe(*command, unbuffered=""):

@@ -34,7 +34,7 @@ def note_origin(ledger: Ledger, sync: SyncKey, kernel: str) -> None:
         path = code.co_filename.removeprefix(root)
         passes = path.startswith(_PASSING_FILES) or code.co_name.startswith(_PASSING_FUNCTIONS)
         if not (inner or passes or path == code.co_filename):
-            inner = Site(code.co_filename, frame.f_lineno, code.co_name)
+            inner = Site(code.co_filename, frame.f_lineno or 0, code.co_name)
     ledger.origins.row(OriginKey(sync.op, sync.site, kernel, inner, span)).count()
 
 

@@ -14,7 +14,7 @@ from obsrt.base.patches import Patches, never_compiled
 from obsrt.base.thread_state import stack
 from obsrt.base.weak import WeakTable
 from obsrt.record import sites
-from obsrt.record.keys import PHASES, ModelKey, Site
+from obsrt.record.keys import PHASES, SET_UP_STEPS, ModelKey, Site
 from obsrt.record.ledger import Ledger
 
 if TYPE_CHECKING:
@@ -28,6 +28,8 @@ class StepTimer:
         self._ledger = ledger
         self._begin: Callable[[], None] = lambda: None
         self._end: Callable[[float | None], None] = ledger.end_step
+        self._set_up_steps = SET_UP_STEPS  # that are left
+        self._end_set_up: Callable[[], object] = ledger.end_set_up
         self._hooks: list[Any] = []
         self._marked = False  # once the program marks steps, its optimizers no longer do
         self._thread, self._patches = _ThreadSteps(), Patches()
@@ -57,6 +59,7 @@ class StepTimer:
         self._patches.set(Optimizer, "_patch_step_function", made)
         marks, seen = probe.marks, self._seen.ids
         note_callers, meet = probe.guest(self._note_callers), probe.guest(self._meet)
+        self._end_set_up = probe.guest(self._ledger.end_set_up)
         self._begin, self._end = marks.begin_step, marks.end_step
         thread, end, phase, clock = self._thread, marks.end_step, marks.phase, time.perf_counter
         optimizing = PHASES.index("optimizer")
@@ -90,8 +93,8 @@ class StepTimer:
                 return
             end(now - thread.started if stepped else None)
             thread.started, thread.optimizers = now, {id(optimizer)}
-            if slow_path.blocks:
-                _tell_listeners()
+            if slow_path.blocks or self._set_up_steps:
+                self._stepped()
 
         self._hooks = [
             register_optimizer_step_pre_hook(before),
@@ -133,7 +136,7 @@ class StepTimer:
             return
         self._end(now - thread.started if thread.started else None)
         thread.started = now
-        _tell_listeners()
+        self._stepped()
 
     @contextlib.contextmanager
     def marked_step(self) -> Iterator[None]:
@@ -144,12 +147,15 @@ class StepTimer:
             yield
         finally:
             self._end(time.perf_counter() - started)
-            _tell_listeners()
+            self._stepped()
 
-
-def _tell_listeners() -> None:
-    for listener in listeners.get() or ():
-        listener.stepped()
+    def _stepped(self) -> None:
+        if self._set_up_steps:
+            self._set_up_steps -= 1
+            if not self._set_up_steps:
+                self._end_set_up()
+        for listener in listeners.get() or ():
+            listener.stepped()
 
 
 class _ThreadSteps(threading.local):

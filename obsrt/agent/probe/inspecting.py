@@ -59,7 +59,8 @@ class Inspector:
         name = self._devices[device.index] = label(device)
         if device.type == "cuda" and torch.cuda.is_initialized():
             gpu, self._growth.capacities[name] = gpu_at(device.index)
-            key = DeviceUseKey(name, sites.current_site(), gpu.uuid, self._growth.capacities[name])
+            capacity = self._growth.capacities[name]
+            key = DeviceUseKey(name, sites.current_site(), gpu.uuid, capacity, gpu.model)
             self._ledger.device_uses.row(key).count()
 
     def stepped(self, address: int, count: int, rising: int, every: int) -> bool:

@@ -1,18 +1,26 @@
 """Looks at the host's living processes, through their arenas and through /proc."""
 
+import ast
+import functools
 import os
+import re
 import time
 from collections import defaultdict
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from obsrt.analysis.process_state import ProcessState
 from obsrt.base.settings import Settings
 from obsrt.hub.collect.processes import Living, is_stopped, stat_of
-from obsrt.record import stack_buffer
+from obsrt.record import sites, sources, stack_buffer
+from obsrt.record.keys import UNKNOWN_SITE, Site
+from obsrt.record.process_state import ProcessState
 from obsrt.record.rows import Reader, Rows, tables_of
+from obsrt.record.stack_buffer import GAP, Thread
 
 TABLES = ("steps_ended", "step_callers", "collectives_started", "collectives_under_way")
+
+_PROMPTS = re.compile(r"/(pdb|pdbpp|debugger|pydevd)\.py (interaction|do_wait_suspend)$")
+_WORKER = re.compile(r"/data/_utils/worker\.py _worker_loop$")
 
 
 class Reading(NamedTuple):
@@ -28,26 +36,60 @@ def in_order(processes: list[Living]) -> list[Living]:
     return sorted(processes, key=lambda each: (len(each.rank), each.rank, each.pid))
 
 
-def state_of(look: Reading, is_busy: bool = False, not_before: float = 0.0) -> ProcessState:
+def state_of(reading: Reading, is_busy: bool = False, not_before: float = 0.0) -> ProcessState:
     """A running process's stacks from before `not_before` are left out."""
-    process, stat = look.process, stat_of(look.process.pid)
-    tables: dict[str, Any] = tables_of(look.rows, Settings())
+    process, stat = reading.process, stat_of(reading.process.pid)
+    tables = tables_of(reading.rows, Settings())
     seen, stopped = stack_buffer.read(process.arena), is_stopped(process.pid)
     if seen and seen.at < not_before and not stopped:
         seen = None
+    threads, callers = seen.threads if seen else (), tables.get("step_callers", ())
+    working = next((each for each in threads if _works(each, callers)), None)
+    ordered = tuple(sorted(threads, key=lambda each: each is not working))
+    frames = [each for thread in ordered[:1] for each in thread.frames if each != GAP]
+    waits = tables.get("collectives_under_way", {}).items()
     return ProcessState(
         pid=process.pid,
         parent=int(stat[1]) if stat else 0,
         rank=process.rank,
+        steps=tables.get("steps_ended", 0),
+        site=functools.reduce(sites.site_under, frames, UNKNOWN_SITE),
+        threads=ordered,
+        started=tuple(tables.get("collectives_started", {}).items()),
+        under_way=tuple(sorted(waits, key=lambda each: -each[1].seconds)),
+        age=time.monotonic() - seen.at if seen else 0.0,
         is_stopped=stopped,
         is_busy=is_busy,
-        threads=seen.threads if seen else (),
-        age=time.monotonic() - seen.at if seen else 0.0,
-        steps=tables.get("steps_ended", 0),
-        step_callers=tuple(tables.get("step_callers", ())),
-        started=tables.get("collectives_started", {}),
-        under_way=tables.get("collectives_under_way", {}),
+        is_paused=any(x.activity == "compile" or _is_in(x, _PROMPTS) for x in threads),
+        is_worker=any(_is_in(each, _WORKER) for each in threads[:1]),
+        has_loop=bool(callers),
+        is_working=working is not None,
     )
+
+
+def _is_in(thread: Thread, pattern: re.Pattern[str]) -> bool:
+    return any(pattern.search(f"{each.file} {each.function}") for each in thread.frames)
+
+
+def _works(thread: Thread, step_callers: Collection[Site]) -> bool:
+    is_in_loop = any(
+        frame.file == caller.file and frame.line in lines
+        for caller in step_callers
+        for lines in _loops_in(caller.file)
+        if caller.line in lines
+        for frame in thread.frames
+    )
+    return thread.is_marked or is_in_loop or (bool(step_callers) and thread.phase == "data")
+
+
+@functools.lru_cache(maxsize=256)
+def _loops_in(file: str) -> list[range]:
+    try:
+        nodes = ast.walk(ast.parse("".join(sources.lines_of(file))))
+    except (SyntaxError, ValueError, RecursionError):
+        return []
+    loops = (each for each in nodes if isinstance(each, ast.For | ast.AsyncFor | ast.While))
+    return [range(each.lineno, (each.end_lineno or 0) + 1) for each in loops]
 
 
 class Use(NamedTuple):

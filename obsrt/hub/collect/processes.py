@@ -11,9 +11,9 @@ from obsrt.record.arena import Arena
 from obsrt.record.history import History
 from obsrt.record.host_memory import host_memory
 from obsrt.record.keys import MAX_RANKS, Names
+from obsrt.record.recording import Part
 from obsrt.record.rows import (
     NO_RANK,
-    Part,
     Reader,
     RowKey,
     Rows,

@@ -3,9 +3,9 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from obsrt.analysis.stall import Stall, disagreement, explain, finding_of
+from obsrt.analysis.stall import DISAGREEMENT_SECONDS, Stall, explain
 from obsrt.base.messages import harmless, say
 from obsrt.base.text import duration
 from obsrt.hub.collect import process_states
@@ -13,8 +13,8 @@ from obsrt.hub.collect.process_states import Reading
 from obsrt.hub.collect.processes import Living
 from obsrt.record import sites, stack_buffer
 from obsrt.record.arena import NANOSECONDS, Arena
-from obsrt.record.figures import Lasted
-from obsrt.record.rows import Part, Reader, Rows
+from obsrt.record.process_state import ProcessState, Standstill
+from obsrt.record.rows import Reader, Rows
 from obsrt.views.stall import notice
 
 LEAST_SECONDS, MOST_SECONDS, USUAL_STEPS = 120, 300, 10
@@ -30,7 +30,6 @@ GLANCE_SECONDS = 0.5
 AFTERMATH_SECONDS = 30
 """A wait that times out is followed by a few ops, and then by the job's failure."""
 
-_DISAGREEMENT_SECONDS = 1.0
 _FROZEN_SECONDS = 10  # between two glances, as when a whole container was paused
 _PROGRESS = ("ops", "collectives_started")
 
@@ -38,6 +37,7 @@ _PROGRESS = ("ops", "collectives_started")
 @dataclass
 class _Kept:
     stall: Stall
+    facts: Standstill
     since: float
     until: float
     is_over: bool = False
@@ -65,7 +65,8 @@ class Stalls:
         self._cpu: deque[tuple[float, dict[int, float]]] = deque(maxlen=3)
         self._kept: dict[object, _Kept] = {}  # replaced whole, since other threads read it
         self._current: _Kept | None = None
-        self._suspected: _Kept | None = None  # in case the job fails before the limit
+        self._glimpse: Standstill | None = None  # in case the job fails before the limit
+        self._busy, self._idle = set[int](), set[int]()  # pids, when last judged
         self._said: set[object] = set()
         self._passed: set[object] = set()  # the causes after which steps went on
 
@@ -94,17 +95,14 @@ class Stalls:
             else:
                 self._stand_still(readings, now)
 
-    def added_to(self, parts: dict[str, Part], has_failed: bool | None) -> dict[str, Part]:
+    def standstills(self, has_failed: bool | None) -> tuple[Standstill, ...]:
         """`has_failed` is None until the job has ended."""
         if has_failed is None:
             kept = [each for each in self._kept.values() if not each.is_over]
         else:
             kept = self._that_ended_the_job(has_failed)
-        for part in list(parts.values())[:1]:  # a stall is the whole job's
-            for each in kept:
-                row = [int((each.until - each.since) * NANOSECONDS), int(each.is_over)]
-                part.rows["stalls", each.stall.key] = row
-        return parts
+        stalls = (x.facts._replace(seconds=x.until - x.since, is_over=x.is_over) for x in kept)
+        return (*stalls, *([self._glimpse] if self._glimpse and has_failed is not None else ()))
 
     def _that_ended_the_job(self, has_failed: bool) -> list[_Kept]:
         """A pause that the job has outlived, as at a prompt or for a checkpoint, is no finding."""
@@ -118,12 +116,9 @@ class Stalls:
             if kept.is_over:
                 return has_failed and now < kept.until + AFTERMATH_SECONDS
             # A program that handles SIGTERM may end a hang with a clean exit.
-            return has_failed or (kept.stall.is_certain and _cause(kept.stall) not in self._passed)
+            return has_failed or (kept.stall.is_certain and kept.stall.cause not in self._passed)
 
-        kept = list(filter(is_to_blame, self._kept.values()))
-        if (late := self._suspected) and all(_cause(x.stall) != _cause(late.stall) for x in kept):
-            kept.append(late)
-        return kept
+        return list(filter(is_to_blame, self._kept.values()))
 
     def _readings(self, processes: list[Living]) -> list[Reading]:
         tables = (*process_states.TABLES, *_PROGRESS, "steps")
@@ -142,33 +137,43 @@ class Stalls:
                 say(f"the job has gone on, after {duration(now - ended.since)}.")
         if has_stepped:
             self._passed.update(self._kept)
-            self._kept, self._suspected = {}, None
+            self._kept, self._glimpse = {}, None
 
     def _stand_still(self, readings: list[Reading], now: float) -> None:
-        waits = (table == "collectives_under_way" for each in readings for table, _ in each.rows)
-        if sum(waits) > 1 and (
-            stall := disagreement(
-                list(map(process_states.state_of, readings)), _DISAGREEMENT_SECONDS
-            )
-        ):
-            self._suspected = _Kept(stall, self._moved, now)
         limit, quiet = limit_of(self._stall_after, _usual_step(readings)), now - self._moved
-        is_first_due = self._judged < self._moved + limit <= now
-        if now < self._judged + limit / 4 and not is_first_due:
+        is_due = now >= self._judged + limit / 4 or self._judged < self._moved + limit <= now
+        waits = (table == "collectives_under_way" for each in readings for table, _ in each.rows)
+        if not is_due and not any(waits):
             return
-        self._judged = now
-        busy = self._busy([each.process.pid for each in readings], now)
-        seen = [process_states.state_of(x, x.process.pid in busy, self._moved) for x in readings]
+        if is_due:
+            self._judged = now
+            self._busy = self._find_busy([each.process.pid for each in readings], now)
+        seen = [self._state_of(each) for each in readings]
+        facts = Standstill(tuple(seen), tuple(sorted(self._ranks - {x.rank for x in seen})), quiet)
+        waiters, before = _waiters(facts), _waiters(self._glimpse) if self._glimpse else 0
+        if (waiters or quiet >= limit) and waiters >= before:
+            self._glimpse = facts._replace(is_stall=False)
+        if not is_due:
+            return
+        was_idle, self._idle = self._idle, {x.pid for x in seen if x.threads and not x.is_working}
+        if any(each.is_working and each.pid in was_idle for each in seen):
+            self._go_on(now)  # as a server does that has taken a request, before its first op
+            return
         for each in readings:  # for the next time
             stack_buffer.ask(each.process.arena)
         if quiet < limit or len(self._cpu) < 2 or not any(each.steps for each in seen):
             return
-        stall = explain(seen, self._ranks - {each.rank for each in seen})
+        stall = explain(facts)
         patience = limit + min((BUSY_FACTOR - 1) * limit, MOST_BUSY_EXTRA)
         if stall and not (stall.is_busy and quiet < patience):
-            self._keep(_Kept(stall, self._moved, now))
+            self._keep(_Kept(stall, facts, self._moved, now))
 
-    def _busy(self, pids: list[int], now: float) -> set[int]:
+    def _state_of(self, reading: Reading) -> ProcessState:
+        """Without the stacks, which a recording does not keep."""
+        state = process_states.state_of(reading, reading.process.pid in self._busy, self._moved)
+        return replace(state, threads=tuple(x._replace(frames=()) for x in state.threads[:1]))
+
+    def _find_busy(self, pids: list[int], now: float) -> set[int]:
         uses = process_states.cpu_use(pids)
         self._cpu.append((now, {pid: use.seconds for pid, use in uses.items()}))
         then, before = self._cpu[0]
@@ -179,20 +184,20 @@ class Stalls:
         }
 
     def _keep(self, kept: _Kept) -> None:
-        self._current, key, cause = kept, kept.stall.key, _cause(kept.stall)
-        if sites.is_allowed(key.site):
+        self._current, finding, cause = kept, kept.stall.finding, kept.stall.cause
+        if sites.is_allowed(finding.site):
             return
         others = [each for each in self._kept.items() if each[0] != cause]
         self._kept = dict([*others, (cause, kept)][-MAX_STALLS:])
         if cause not in self._said:
             self._said.add(cause)
             kept.was_said = True
-            finding = finding_of(key, Lasted(kept.until - kept.since, False))
             say(notice(finding, kept.stall.is_certain, self._url))
 
 
-def _cause(stall: Stall) -> object:
-    return stall.key.title, stall.key.site
+def _waiters(standstill: Standstill) -> int:
+    oldest = (each.under_way[0][1] for each in standstill.processes if each.under_way)
+    return sum(each.seconds >= DISAGREEMENT_SECONDS for each in oldest)
 
 
 def _has_risen(before: dict[Arena, int], now: dict[Arena, int]) -> bool:

@@ -31,6 +31,12 @@ def rank_info() -> RankInfo:
     return RankInfo(own.number, task.number, run_name(*run) if run else "")
 
 
+def attempt() -> tuple[str, int]:
+    """The job's id, and how often it has been restarted."""
+    job_id = _first("SLURM_JOB_ID", "TORCHELASTIC_RUN_ID").removesuffix("none")
+    return job_id, sum(map(_number, _get("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")))
+
+
 def nearest_launch() -> Launch:
     """That of the launcher which started this process among siblings, if one did."""
     own = _torchrun()

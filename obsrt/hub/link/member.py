@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -18,11 +18,10 @@ from obsrt.base.settings import Settings
 from obsrt.hub.link import launchers, program, wire
 from obsrt.hub.link.address import Role, new_address
 from obsrt.hub.link.spawning import spawn_hub
-from obsrt.record import rows
 from obsrt.record.keys import Build
+from obsrt.record.recording import Ending, Recording
 
-Whole = dict[str, rows.Part]
-"""The figures of all of a host's processes, by rank."""
+_STOPPED = Ending("stopped")
 
 
 class Member:
@@ -79,7 +78,7 @@ class Member:
             self._start_hub(build)
         answered = not is_first and not self.is_child
         message = {"do": "join", "leads": not self.is_child, "program": program.name()}
-        answer = self._send(message, answered=answered)
+        answer = self._send({**message, "attempt": launchers.attempt()}, answered=answered)
         if answer:
             self.url = answer["url"]
         elif self.url:
@@ -111,16 +110,16 @@ class Member:
 
     def leave(
         self,
-        write: Callable[[Whole | None], None] = lambda whole: None,
-        ending: Sequence[str] = ("stopped",),
+        write: Callable[[Recording | None], None] = lambda whole: None,
+        ending: Ending = _STOPPED,
     ) -> None:
         """Calls `write` if the job's outputs are this process's to write."""
         if self._sockets:  # the hub never started
             self._close_sockets()
             self.address = None
         if self.is_child:
-            told = {"ending": ending} if self.rank and ending[0] == "raised" else {}
-            ends_job = self._role.ends_job and ending[0] in ("raised", "exited")
+            told = {"ending": ending} if self.rank and ending.how == "raised" else {}
+            ends_job = self._role.ends_job and ending.how in ("raised", "exited")
             self._send({"do": "write" if ends_job else "end", **told}, answered=ends_job)
             return
         answer = self._send({"do": "leave", "ending": ending}, answered=True)
@@ -128,7 +127,9 @@ class Member:
             return
         has_all = answer and not self._is_missing
         try:
-            write(rows.from_json(answer["parts"]) if has_all else None)
+            from obsrt.record.packing import unpack
+
+            write(unpack([answer["host"]]) if has_all else None)
         except BaseException:
             self._send({"do": "die"}, answered=True)  # the hub may do better
             raise

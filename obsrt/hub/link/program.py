@@ -2,8 +2,10 @@
 
 import os
 import sys
+import time
 
 from obsrt.base.faults import ignoring
+from obsrt.record.recording import Ending
 
 MAX_MESSAGE = 300
 
@@ -22,15 +24,15 @@ def script() -> str:
     return sys.argv[0] if sys.argv else ""
 
 
-def ending(at_exit: bool, leaving: BaseException | None) -> list[str]:
-    """The start of a `views.live.job.Ending`. `leaving` is on its way out of a session's block."""
+def ending(at_exit: bool, leaving: BaseException | None) -> Ending:
+    """`leaving` is on its way out of a session's block."""
     error = _uncaught() if at_exit else leaving
     if error is None or (isinstance(error, SystemExit) and not error.code):
-        return ["exited" if at_exit else "stopped"]
+        return Ending("exited" if at_exit else "stopped", at=time.time())
     message = ""
     with ignoring(Exception):
         message = str(error).strip().partition("\n")[0][:MAX_MESSAGE]
-    return ["raised" if at_exit else "unwound", type(error).__name__, message]
+    return Ending("raised" if at_exit else "unwound", type(error).__name__, message, at=time.time())
 
 
 def _uncaught() -> BaseException | None:

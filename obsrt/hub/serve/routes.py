@@ -1,44 +1,36 @@
 """The routes of the live page."""
 
-import json
 from collections.abc import Callable
-from pathlib import Path
 
+from obsrt.analysis.report import analyse
 from obsrt.hub.serve.endpoint import Route
-from obsrt.record.snapshot import Snapshot
-from obsrt.views.live.job import Job
-from obsrt.views.live.view import view
+from obsrt.record.recording import Recording
+from obsrt.views.modelling import model_of
+from obsrt.views.page import document
 
-VIEWS = Path(__file__).parents[2] / "views"
 DATA_PATH = "/live.json"
 LAST_PATH = "/last.json"
 """Answers when the job ends, as DATA_PATH would; or with null, to be asked again."""
 
-_SCRIPTS = ("page", "breakdown", "charts", "plot", "tables", "format")
-
 
 def routes(
-    snapshot: Callable[[], Snapshot], job: Callable[[], Job], wait_for_end: Callable[[], bool]
+    recording: Callable[[], Recording], wait_for_end: Callable[[], bool]
 ) -> dict[str, Route]:
-    def asset(name: str, kind: str, folder: str = "live/assets") -> Route:
-        path = VIEWS / folder / name
-        return Route(f"text/{kind}; charset=utf-8", lambda is_trusted: path.read_bytes())
+    def fixed(kind: str, text: Callable[[], str]) -> Route:
+        return Route(f"text/{kind}; charset=utf-8", lambda is_trusted: text().encode())
 
     def data(is_trusted: Callable[[], bool]) -> bytes:
-        known = job()  # first, so that the figures of an ended job are its last
-        return json.dumps(view(snapshot(), known, with_source=is_trusted())).encode()
+        now, sees_all = recording(), is_trusted()
+        report = analyse(now if sees_all else now.without_text())
+        return document.reading(model_of(report, is_live=True, with_stacks=sees_all))
 
     def last(is_trusted: Callable[[], bool]) -> bytes:
         return data(is_trusted) if wait_for_end() else b"null"
 
     return {
-        "/": asset("index.html", "html"),
-        "/page.css": asset("page.css", "css"),
-        "/uplot.css": asset("uplot/uPlot.min.css", "css"),
-        "/uplot.js": asset("uplot/uPlot.iife.min.js", "javascript"),
-        "/flame.css": asset("flame.css", "css", "flame"),
-        "/flame.js": asset("flame.js", "javascript", "flame"),
-        **{f"/{name}.js": asset(f"{name}.js", "javascript") for name in _SCRIPTS},
+        "/": fixed("html", document.live_page),
+        "/page.css": fixed("css", document.style),
+        "/page.js": fixed("javascript", document.script),
         DATA_PATH: Route("application/json", data),
         LAST_PATH: Route("application/json", last),
     }

@@ -82,11 +82,6 @@ def _under_way(amount: str, snapshot: Snapshot) -> Series:
     return {tuple(_label(k, x) for x in _UNDER_WAY): getattr(row, amount) for k, row in oldest_last}
 
 
-def _stall(snapshot: Snapshot) -> Series:
-    lasting = [each.seconds for each in snapshot.stalls.values() if not each.is_over]
-    return {(): max(lasting)} if lasting else {}
-
-
 _DERIVED = [
     Metric(
         "obsrt_collective_in_progress_seconds",
@@ -107,7 +102,7 @@ _DERIVED = [
         "gauge",
         (),
         "How long the host's part of the job has made no progress. It is there only in a stall.",
-        _stall,
+        lambda snapshot: {} if snapshot.stalled_seconds is None else {(): snapshot.stalled_seconds},
         by_rank=False,
     ),
     Metric(

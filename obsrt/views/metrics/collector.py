@@ -39,8 +39,8 @@ def render(snapshot: Snapshot) -> bytes:
 
 def _family(metric: Metric, snapshot: Snapshot) -> Family:
     family = _KINDS[metric.kind](metric.name, metric.help)
-    parts = snapshot.ranks if snapshot.ranks and metric.by_rank else {"": snapshot}
-    for rank, part in sorted(parts.items(), key=lambda item: (len(item[0]), item[0])):
+    parts = snapshot.by_rank if metric.by_rank else {"": snapshot}
+    for rank, part in parts.items():
         place = {"rank": rank, "run": part.run} if rank else {}
         for key, value in sorted(metric.read(part).items()):
             # The user's own labels come last, and so win.

@@ -1,0 +1,122 @@
+"""From a recording to all that the views show."""
+
+import operator
+from typing import Any
+
+from obsrt.analysis import history, results
+from obsrt.analysis.anatomy import anatomy
+from obsrt.analysis.findings import findings
+from obsrt.analysis.job import job
+from obsrt.analysis.per_step import per_step
+from obsrt.analysis.run import runs_of, total
+from obsrt.record.figures import Histogram, Tally
+from obsrt.record.keys import DroppedKey, OpKey, Site
+from obsrt.record.quotes import Quotes
+from obsrt.record.recording import Recording
+from obsrt.record.snapshot import Snapshot
+
+LASTING_SECONDS = 1
+"""Of a collective in progress. With less, a healthy job's would come and go."""
+
+_COST = operator.attrgetter("seconds")
+
+
+def analyse(recording: Recording) -> results.Report:
+    snapshot, quotes, runs = recording.snapshot, recording.quotes, runs_of(recording)
+    each_step, each_line = per_step(snapshot, quotes)
+    ops = [row for row in snapshot.ops.values() if row.count]
+    copies = (
+        results.Copy(*key[:3], row.bytes, **_transfer(key.site, row, quotes))
+        for key, row in snapshot.copies.items()
+    )
+    syncs = (
+        results.Sync(key.op, key.device, **_transfer(key.site, row, quotes))
+        for key, row in snapshot.syncs.items()
+    )
+    return results.Report(
+        job=job(recording),
+        build=results.Build(*snapshot.build),
+        seconds=snapshot.seconds,
+        steps=snapshot.steps_ended,
+        step_seconds=_mean_step(snapshot),
+        per_step=each_step,
+        findings=[each.quoted(quotes) for each in findings(recording, runs)],
+        ops=sorted(
+            (_op(snapshot, key) for key, row in snapshot.ops.items() if row.count),
+            key=_COST,
+            reverse=True,
+        ),
+        copies=sorted(copies, key=_COST, reverse=True),
+        syncs=sorted(syncs, key=_COST, reverse=True),
+        ranks=[_rank(rank, part) for rank, part in snapshot.ranks.items() if rank],
+        anatomy=anatomy(recording, runs),
+        folded=snapshot.folded,
+        dropped=results.Dropped(
+            *(snapshot.dropped.get(DroppedKey(x), 0) for x in ("rows", "steps"))
+        ),
+        placement=results.Placement(
+            total(snapshot.warnings.values()).calls, total(snapshot.errors.values()).calls
+        ),
+        op_latency=results.Latency(
+            ops[0].bounds if ops else (),
+            tuple(map(sum, zip(*(x.counts for x in ops), strict=True))),
+        ),
+        collectives_in_progress=_waits(snapshot),
+        per_line=each_line,
+        peak_memory_bytes=history.peak_memory(snapshot),
+        memory=history.step_memory(runs),
+        memory_in_use=history.memory_in_use(snapshot),
+        history=history.history(snapshot),
+    )
+
+
+def _mean_step(snapshot: Snapshot) -> float | None:
+    return snapshot.steps.seconds / snapshot.steps.count if snapshot.steps.count else None
+
+
+def _transfer(site: Site, row: Tally, quotes: Quotes) -> dict[str, Any]:
+    return {
+        "site": site.label,
+        "caller": site.caller.label if site.caller else "",
+        "source": quotes.quote(site.caller or site).source,
+        "calls": row.calls,
+        "seconds": row.seconds,
+    }
+
+
+def _op(snapshot: Snapshot, key: OpKey) -> results.Op:
+    row = later = snapshot.ops[key]
+    found = results.Op(*key, row.count, row.seconds, snapshot.op_errors.get(key, 0))
+    if early := snapshot.set_up_ops.get(key):
+        # A running process's rows are not all read at one moment.
+        counts = tuple(max(0, a - b) for a, b in zip(row.counts, early.counts, strict=True))
+        later = Histogram(row.bounds, counts, max(0.0, row.seconds - early.seconds))
+        found.set_up_calls = row.count - later.count
+        found.set_up_seconds = row.seconds - later.seconds
+    if later.count:
+        found.median_seconds, found.p99_seconds = _quantile(later, 0.5), _quantile(later, 0.99)
+    return found
+
+
+def _quantile(row: Histogram, share: float) -> float:
+    """Interpolation within a bucket may give more than the calls' sum allows."""
+    estimate = row.quantile(share)
+    if row.count == 1 and estimate < row.bounds[-1]:
+        return row.seconds
+    return min(estimate, row.seconds / max(1, row.count * (1 - share)))
+
+
+def _rank(name: str, part: Snapshot) -> results.Rank:
+    ops = sum(row.count for row in part.ops.values())
+    return results.Rank(name, ops, part.steps_ended, _mean_step(part), part.collective_wait or 0.0)
+
+
+def _waits(snapshot: Snapshot) -> list[results.Wait]:
+    return [
+        results.Wait(
+            rank, key.collective, key.site.full_label, row.seconds, key.process_group, row.sequence
+        )
+        for rank, part in snapshot.by_rank.items()
+        for key, row in part.collectives_under_way.items()
+        if row.seconds >= LASTING_SECONDS
+    ]

@@ -1,0 +1,335 @@
+"""What the analysis gives the views, and a report file holds. docs/reports.md describes each key.
+
+A field with a default may be missing from an earlier obsrt's report.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct, field
+
+from obsrt.record.keys import ACTIVITIES, PHASES
+from obsrt.record.recording import How
+
+Amount = Annotated[float, Meta(ge=0, le=1e18)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Moment = Annotated[float, Meta(ge=0, le=1e11)]  # in seconds since 1970
+
+
+class Place(Struct, kw_only=True):
+    site: str
+    file: str
+    line: Count
+    function: str
+    source: str
+    statement: str = ""
+
+
+class Line(Place, kw_only=True):
+    caller: Place | None
+
+    @property
+    def label(self) -> str:
+        return f"{self.site} from {self.caller.site}" if self.caller else self.site
+
+    @property
+    def own(self) -> Place:
+        """The user's line, where this one is in a library."""
+        return self.caller or self
+
+
+class Fault(Line, kw_only=True):
+    """A finding, with its lines quoted."""
+
+    kind: str
+    title: str
+    detail: str
+    advice: str
+    seconds: Amount
+    wait_seconds: Amount
+    cause: str = ""
+    inner: Place | None = None
+    can_change: bool = True
+    ranks: tuple[str, ...] = ()
+
+
+class Breakdown(Struct, kw_only=True):
+    seconds: Annotated[float, Meta(gt=0, le=1e18)]
+    phases: dict[str, Amount]
+    activities: dict[str, Amount]
+
+    def __post_init__(self) -> None:
+        if self.phases.keys() != set(PHASES):
+            raise ValueError(f"the phases must be {', '.join(PHASES)}")
+        # An earlier obsrt had the time of the newer activities under `python`.
+        self.activities = {name: self.activities.get(name, 0.0) for name in ACTIVITIES}
+
+
+class SlowStep(Breakdown, kw_only=True):
+    rank: str
+    step: Count
+    ended: Moment
+    usual_seconds: Amount
+
+
+class Present(Breakdown, kw_only=True):
+    """The latest steps, where they differ from the earliest."""
+
+    since: Count
+    earlier_seconds: Amount
+    python_line: Line | None
+
+
+class ModuleTime(Struct):
+    module: str
+    kind: str
+    forward_seconds: Amount
+    backward_seconds: Amount
+
+    @property
+    def seconds(self) -> float:
+        return self.forward_seconds + self.backward_seconds
+
+
+class LineTime(Line, kw_only=True):
+    seconds: Amount
+    python_seconds: Amount
+
+
+class FunctionTime(Struct):
+    function: str
+    file: str  # without its directory
+    seconds: Amount
+    own_seconds: Amount
+
+
+class Box(Struct):
+    name: str
+    value: Amount
+    children: list["Box"]
+    is_users: bool = False
+
+
+class DeviceTime(Struct):
+    phases: dict[str, Amount]
+    limit: Literal["host", "device"]
+    simulated: bool
+
+
+class Anatomy(Breakdown, kw_only=True):
+    verdict: str = ""
+    per: Literal["step", "run"]
+    times: dict[str, dict[str, Amount]]
+    modules: list[ModuleTime]
+    lines: list[LineTime]
+    functions: list[FunctionTime] = []
+    flame: Box
+    device: DeviceTime | None
+    slow_steps: list[SlowStep]
+    present: Present | None = None
+
+
+class Op(Struct):
+    op: str
+    device: str
+    calls: Count
+    seconds: Amount
+    errors: Count = 0
+    set_up_calls: Count = 0
+    set_up_seconds: Amount = 0.0
+    # Of the calls after set-up, if there were any.
+    median_seconds: Amount | None = None
+    p99_seconds: Amount | None = None
+
+
+class Transfer(Struct, kw_only=True):
+    site: str
+    calls: Count
+    seconds: Amount
+    caller: str = ""
+    source: str = ""
+
+
+class Copy(Transfer):
+    src: str
+    dst: str
+    cause: str
+    bytes: Count
+
+
+class Sync(Transfer):
+    op: str
+    device: str
+
+
+class Counts(Struct, kw_only=True):
+    copies: Amount
+    copy_bytes: Amount
+    syncs: Amount
+    placement_warnings: Amount
+
+
+class PerStep(Counts, kw_only=True):
+    sync_wait_seconds: Amount
+    data_wait_seconds: Amount | None
+
+
+class PerLine(Line, kw_only=True):
+    copies: Amount
+    copy_bytes: Amount
+    syncs: Amount
+    placement_warnings: Amount
+
+
+class Rank(Struct):
+    rank: str
+    ops: Count
+    steps: Count
+    step_seconds: Amount | None
+    collective_seconds: Amount
+
+
+class Wait(Struct):
+    """A collective that has not ended."""
+
+    rank: str
+    collective: str
+    site: str
+    seconds: Amount
+    process_group: str
+    sequence: Count
+
+
+class StepMemory(Struct):
+    rank: str
+    device: str
+    level_bytes: Count
+    peak_bytes: Count
+    highest_peak_bytes: Count
+    capacity_bytes: Count | None
+
+
+class MemoryUse(Struct):
+    rank: str
+    device: str
+    bytes: Count
+    peak_bytes: Count
+    capacity_bytes: Count | None
+
+
+class Held(Struct):
+    level: Count
+    peak: Count
+
+
+class Stretch(Struct):
+    """Of steps."""
+
+    rank: str
+    thread: Count
+    first: Count
+    ended: Moment
+    longest_seconds: Amount
+    steps: Annotated[int, Meta(gt=0, le=2**63 - 1)]
+    seconds: Amount
+    ops: Count
+    op_seconds: Amount
+    copies: Count
+    copy_bytes: Count
+    copy_seconds: Amount
+    syncs: Count
+    sync_seconds: Amount
+    memory: dict[str, Held] = {}
+    phases: dict[str, Amount] = {}
+    activities: dict[str, Amount] = {}
+
+
+class Latency(Struct):
+    """Of all ops, as a histogram."""
+
+    bounds: tuple[Amount, ...] = ()
+    counts: tuple[Count, ...] = ()
+
+
+class Placement(Struct):
+    warnings: Count = 0
+    errors: Count = 0
+
+
+class Dropped(Struct):
+    rows: Count = 0
+    steps: Count = 0
+
+
+class Build(Struct):
+    version: str
+    torch: str
+    probe: str
+
+
+class JobHost(Struct):
+    name: str
+    pid: Count
+    ranks: list[str]
+    cpu: str
+    cores: Count
+    gpus: list[str]  # their models
+
+
+class Exit(Struct):
+    """Of the processes that ended alike."""
+
+    how: How
+    error: str
+    message: str
+    ranks: list[str]  # with an empty one for a process that has none
+
+
+class JobEnding(Struct):
+    at: Moment | None  # None while any of the job still runs
+    failed: bool
+    exits: list[Exit]  # the first failure first
+
+
+class Job(Struct):
+    program: str
+    hosts: list[JobHost]
+    labels: dict[str, str]
+    job_id: str | None
+    versions: dict[str, str]
+    started: Moment
+    restarts: Count
+    ending: JobEnding | None
+
+
+class Report(Struct, kw_only=True):
+    job: Job | None = None
+    build: Build
+    seconds: Amount
+    steps: Count
+    step_seconds: Amount | None
+    per_step: PerStep
+    findings: list[Fault]
+    ops: list[Op]
+    copies: list[Copy]
+    syncs: list[Sync]
+    ranks: list[Rank] = []
+    anatomy: Anatomy | None = None
+    folded: Count = 0
+    dropped: Dropped = field(default_factory=Dropped)
+    placement: Placement | None = None
+    op_latency: Latency = field(default_factory=Latency)
+    collectives_in_progress: list[Wait] = []
+    per_line: list[PerLine] | None = None
+    peak_memory_bytes: Count | None = None
+    memory: list[StepMemory] = []
+    memory_in_use: list[MemoryUse] = []
+    history: list[Stretch] = []
+
+    @property
+    def job_steps(self) -> int:
+        """Ranks take each step together, where `steps` adds them up."""
+        return max((each.steps for each in self.ranks), default=0) or self.steps
+
+    @property
+    def is_simulated(self) -> bool:
+        return any(each.device.startswith("sim") for each in self.ops)

@@ -1,0 +1,200 @@
+"""The recording: the facts of a job, with no conclusions. All analysis starts from one."""
+
+import functools
+import os
+import re
+import socket
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from obsrt.base.errors import ObsrtError
+from obsrt.base.faults import ignoring
+from obsrt.base.settings import Settings
+from obsrt.record.history import SlowStep, Steps, thinned
+from obsrt.record.keys import Build
+from obsrt.record.process_state import Standstill
+from obsrt.record.quotes import Quotes, quoted, united
+from obsrt.record.rank_lists import in_order
+from obsrt.record.rows import NO_RANK, Rows, summed, tables_of
+from obsrt.record.snapshot import TABLES, Snapshot
+
+MAX_HISTORY = 65_536
+"""Entries for each host. Past them, each thread's earlier steps are joined further."""
+
+How = Literal["exited", "stopped", "raised", "unwound", "terminated", "vanished"]
+
+
+class Ending(NamedTuple):
+    """Of one process."""
+
+    how: How
+    error: str = ""  # the exception's class
+    message: str = ""
+    rank: str = NO_RANK
+    at: float = 0.0
+
+    @property
+    def is_failure(self) -> bool:
+        return self.how not in ("exited", "stopped")
+
+
+class Part(NamedTuple):
+    """All that is known of one rank, or of the processes that have none."""
+
+    rows: Rows
+    run: str = ""
+    history: Sequence[Steps] = ()
+    slow_steps: Sequence[SlowStep] = ()
+
+
+class Machine(NamedTuple):
+    name: str
+    cpu: str
+    cores: int  # that the job may use
+    python: str
+
+    @classmethod
+    def this(cls) -> "Machine":
+        models = []
+        with ignoring(OSError), Path("/proc/cpuinfo").open(errors="replace") as file:
+            models = re.findall(r"model name\s*: (.*)", file.read(2048))
+        cpu, python = (*models, os.uname().machine)[0], "{}.{}.{}".format(*sys.version_info)
+        return cls(socket.gethostname(), cpu, len(os.sched_getaffinity(0)), python)
+
+
+@dataclass(frozen=True)
+class Host:
+    """One host's share of a job. Moments are in seconds since 1970."""
+
+    machine: Machine
+    pid: int  # of its first process
+    program: str
+    started: float
+    build: Build  # which stands in where no living process has stated one
+    buckets: tuple[float, ...]
+    step_buckets: tuple[float, ...]
+    labels: tuple[tuple[str, str], ...] = ()
+    job_id: str = ""
+    restarts: int = 0
+    seconds: float = 0.0
+    ended: float | None = None
+    endings: tuple[Ending, ...] = ()
+    standstills: tuple[Standstill, ...] = ()  # since the last step, the earliest first
+    quotes: Quotes | None = None  # None while the files are at hand
+    parts: dict[str, Part] = field(default_factory=dict)  # by rank
+
+    @classmethod
+    def this(
+        cls, settings: Settings, pid: int, program: str, started: float, build: Build
+    ) -> "Host":
+        bounds = settings.buckets, settings.step_buckets
+        return cls(Machine.this(), pid, program, started, build, *bounds, settings.labels)
+
+    def holding(self, parts: dict[str, Part], **more: Any) -> "Host":
+        histories = thinned([each.history for each in parts.values()], MAX_HISTORY)
+        kept = zip(parts.items(), histories, strict=True)
+        return replace(self, parts={k: x._replace(history=y) for (k, x), y in kept}, **more)
+
+    @property
+    def identity(self) -> tuple[float, str, int]:
+        return self.started, self.machine.name, self.pid
+
+    @property
+    def ranks(self) -> list[str]:
+        return in_order(filter(str.isdecimal, self.parts))
+
+    @functools.cached_property
+    def quoted(self) -> Quotes:
+        if self.quotes is not None:
+            return self.quotes
+        keys = dict.fromkeys(key for part in self.parts.values() for _, key in part.rows)
+        states = [state for each in self.standstills for state in each.processes]
+        return quoted([*keys, *((each.site, each.under_way) for each in states)])
+
+
+@dataclass(frozen=True)
+class Recording:
+    recorded: tuple[Host, ...]  # the earliest first
+
+    @functools.cached_property
+    def hosts(self) -> list[Host]:
+        """With each rank once: on the host that started last."""
+        homes = {rank: host for host in self.recorded for rank in host.ranks}
+        kept = []
+        for host in self.recorded:
+            lost = {rank for rank in host.ranks if homes[rank] is not host}
+            if not lost:
+                kept.append(host)
+            elif len(lost) < len(host.ranks):
+                kept.append(
+                    replace(host, parts={k: host.parts[k] for k in host.parts.keys() - lost})
+                )
+        return kept
+
+    @functools.cached_property
+    def quotes(self) -> Quotes:
+        return united(host.quoted for host in self.hosts)
+
+    @functools.cached_property
+    def snapshot(self) -> Snapshot:
+        hosts, first = self.hosts, self.hosts[0]
+        bounds = Settings(buckets=first.buckets, step_buckets=first.step_buckets)
+        shares: dict[str, list[Part]] = defaultdict(list)
+        for host in hosts:
+            for rank, part in host.parts.items():
+                shares[rank].append(part)
+        seconds = max(each.seconds for each in hosts)
+
+        def make(parts: Sequence[Part], **more: Any) -> Snapshot:
+            no_steps: Rows = {("steps", ()): [0] * TABLES["steps"].layout.width}
+            tables = tables_of(summed([no_steps, *(each.rows for each in parts)]), bounds)
+            history = (steps for each in parts for steps in each.history)
+            return Snapshot(
+                max(tables.get("builds", ()), default=first.build),  # `python` over `native`
+                seconds,
+                labels=first.labels,
+                history=tuple(sorted(history, key=lambda steps: steps.ended)),
+                slow_steps=tuple(step for each in parts for step in each.slow_steps),
+                **tables,
+                **more,
+            )
+
+        ranks = in_order(shares)
+        stalls = (x for host in hosts for x in host.standstills if x.is_stall and not x.is_over)
+        return make(
+            [part for rank in ranks for part in shares[rank]],
+            ranks={x: make(shares[x], run=shares[x][0].run) for x in ranks if any(ranks)},
+            ended=self.ended,
+            stalled_seconds=max((each.seconds for each in stalls), default=None),
+        )
+
+    @property
+    def ended(self) -> float | None:
+        """None unless it has on every host."""
+        moments = [each.ended or 0.0 for each in self.hosts]
+        return max(moments) if all(moments) else None
+
+    def without_text(self) -> "Recording":
+        """For those who may see neither the program's source nor its messages."""
+        hosts = (
+            replace(
+                host,
+                quotes=host.quoted.without_text(),
+                endings=tuple(each._replace(message="") for each in host.endings),
+            )
+            for host in self.recorded
+        )
+        return Recording(tuple(hosts))
+
+
+def merge(recordings: Iterable[Recording]) -> Recording:
+    """Neither order nor grouping matters. Of two recordings of one host, the later counts."""
+    hosts = [host for each in recordings for host in each.recorded]
+    hosts.sort(key=lambda each: (each.identity, each.seconds, each.ended or 0))
+    if len({(each.buckets, each.step_buckets) for each in hosts}) > 1:
+        raise ObsrtError("these runs had different buckets, so they cannot be one job's hosts.")
+    return Recording(tuple({each.identity: each for each in hosts}.values()))

@@ -1,0 +1,94 @@
+"""Which program a report is of, when it ran, and what ended or spoiled it."""
+
+import time
+
+from obsrt.analysis.findings import GRAVE
+from obsrt.analysis.results import Exit, Fault, Job, Report
+from obsrt.analysis.run import counted
+from obsrt.base.text import duration
+from obsrt.record.rank_lists import listed, ranks_named
+
+_ENDINGS = {
+    "raised": "ended with an uncaught {error}",
+    "exited": "exited with no uncaught exception",
+    "stopped": "stopped obsrt, and may still be running",
+    "unwound": "left obsrt's block with {error}",
+    "terminated": "was ended by SIGTERM",
+    "vanished": "ended without saying how, as after a kill, a native crash or os._exit, or if it "
+    "is not Python",
+}
+_SPOILERS = {
+    "stall": "stalled",
+    "placement_error": "had an op refused for mixed devices",
+    "out_of_memory": "ran out of memory",
+    "nonfinite": "met a value that is not finite",
+    "early_read": "read a download before it may have finished",
+    "memory_growth": "held more memory with each step",
+    "foreign_gpu": "used another rank's GPU",
+}
+_MAX_EXITS, _MAX_MESSAGE = 4, 120
+
+
+def spoiler(report: Report) -> Fault | None:
+    return next((each for each in report.findings if each.kind in GRAVE), None)
+
+
+def headline(report: Report, is_live: bool) -> str:
+    job, took = report.job, duration(report.seconds)
+    spoiled = _spoiled(fault) if (fault := spoiler(report)) else ""
+    if job is None:
+        text = f"A run of {took}, from an obsrt that kept neither its name nor its end"
+        return f"{text}, {spoiled}." if spoiled else f"{text}."
+    ending = job.ending
+    goes_on = ending is None or ending.at is None
+    said = [spoiled] * bool(spoiled)
+    if ending and ending.exits and (ending.failed or not goes_on):
+        first = ending.exits[0]
+        is_whole = "" in first.ranks or not ending.failed
+        said.append(
+            _how(first) if is_whole else f"lost {ranks_named(first.ranks)}, which {_how(first)}"
+        )
+    when = time.strftime("%H:%M:%S %Z on %Y-%m-%d", time.localtime(job.started))
+    if not goes_on:
+        state, course = "has ended", f"It ran for {took}, from {when}"
+    elif is_live:
+        state, course = "is running", f"It has run for {took}, since {when}"
+    else:
+        state, course = "had not ended", f"This is its first {took}, from {when}"
+    course += f", with {counted(job.restarts, 'restart')}" * bool(job.restarts)
+    return f"{job.program} {(', and '.join(said) or state).removesuffix('.')}. {course}."
+
+
+def _spoiled(fault: Fault) -> str:
+    causes = [ranks_named(fault.ranks)] * bool(fault.ranks) + [fault.own.site] * bool(fault.line)
+    return _SPOILERS[fault.kind] + f" (see {', '.join(causes)})" * bool(causes)
+
+
+def _how(exited: Exit) -> str:
+    sentence = exited.message.partition(". ")[0]
+    message = sentence[:_MAX_MESSAGE] + "..." * (len(sentence) > _MAX_MESSAGE)
+    return _ENDINGS[exited.how].format(error=exited.error + f": {message}" * bool(message))
+
+
+def other_endings(job: Job | None) -> list[str]:
+    """Of a job that has failed."""
+    exits = job.ending.exits if job and job.ending and job.ending.failed else []
+    return [f"{_subject(x.ranks)} {_how(x).removesuffix('.')}." for x in exits[1:_MAX_EXITS]]
+
+
+def _subject(ranks: list[str]) -> str:
+    named = [each for each in ranks if each]
+    subjects = ["the program"] * ("" in ranks)
+    subjects += ["each of " * bool(named[1:]) + ranks_named(named)] * bool(named)
+    return " and ".join(subjects).capitalize()
+
+
+def where(report: Report) -> str:
+    build, job = report.build, report.job
+    facts = [f"obsrt {build.version}, torch {build.torch}"]
+    if job:
+        hosts = [each.name for each in job.hosts]
+        own = f"pid {job.hosts[0].pid} on {hosts[0]}" if len(hosts) == 1 else f"on {listed(hosts)}"
+        labels = (f"{name}={value}" for name, value in job.labels.items())
+        facts = [own, *[f"job {job.job_id}"] * bool(job.job_id), *labels, *facts]
+    return "; ".join(facts)

@@ -1,1 +1,0 @@
-"""The running program with no Prometheus: a web page, and the same in a terminal."""

@@ -1,0 +1,199 @@
+"""Makes the model that every view draws."""
+
+from obsrt.analysis.findings import GRAVE
+from obsrt.analysis.results import Anatomy, Fault, Report
+from obsrt.analysis.run import counted
+from obsrt.analysis.transfers import (
+    NOMINAL_BYTES_A_SECOND,
+    NOMINAL_COPY_SECONDS,
+    NOMINAL_SYNC_SECONDS,
+    TRANSFER_KINDS,
+)
+from obsrt.analysis.verdict import none_found
+from obsrt.base.text import duration, size
+from obsrt.record.arena import STEP_SLOTS
+from obsrt.views import headline, tables
+from obsrt.views.charts import charts
+from obsrt.views.model import Bar, Findings, Item, Model, Pulse, Quotation, Tile
+
+FOLDED_SHARE = 0.01
+"""Of a step. A finding that costs less is folded away, unless it is an error or a warning."""
+
+
+def model_of(report: Report, *, is_live: bool = False, with_stacks: bool = True) -> Model:
+    job, anatomy = report.job, report.anatomy
+    ending = job and job.ending
+    has_ended = not is_live or bool(ending and ending.at)
+    is_stalled = any(each.kind == "stall" for each in report.findings)
+    stacks = anatomy if anatomy and anatomy.flame.children and with_stacks else None
+    pulse = _pulse(report)
+    return Model(
+        program=job.program if job else "obsrt report",
+        headline=headline.headline(report, is_live),
+        state="ended" if has_ended else "stalled" if is_stalled else "running",
+        is_bad=bool((ending and ending.failed) or headline.spoiler(report)),
+        endings=headline.other_endings(job),
+        verdict=anatomy.verdict if anatomy else _why_no_anatomy(report),
+        facts=_facts(report, pulse),
+        where=headline.where(report),
+        bars=_bars(anatomy) if anatomy else [],
+        tiles=_tiles(report, pulse, has_ended),
+        findings=_findings(report),
+        tables=[each for each in tables.tables(report) if each.rows],
+        functions=tables.functions(stacks) if stacks and stacks.functions else None,
+        flame=stacks.flame if stacks else None,
+        charts=charts(report),
+        notes=_notes(report),
+        pulse=pulse,
+    )
+
+
+def _why_no_anatomy(report: Report) -> str:
+    if report.build.probe == "python":
+        why = "only the native probe measures it. To get that probe, see obsrt doctor"
+    elif report.step_seconds is not None:
+        why = "no part of a step was timed"
+    else:
+        why = "neither a step nor a module was timed"
+    return f"There is no breakdown of the time: {why}."
+
+
+def _facts(report: Report, pulse: Pulse) -> str:
+    text = f"{pulse.totals['ops']:,} ops in {duration(report.seconds)} ({report.build.probe} probe)"
+    if report.step_seconds is not None:
+        text += f"; {report.job_steps:,} steps of {duration(report.step_seconds)}"
+        text += " on average" * bool(report.anatomy and report.anatomy.present)
+    return text + f", on {len(report.ranks):,} ranks" * (len(report.ranks) > 1)
+
+
+def _bars(anatomy: Anatomy) -> list[Bar]:
+    now = anatomy.present or anatomy
+    span = "a step now" if anatomy.present else tables.span_of(anatomy)
+    activities = sorted(now.activities.items(), key=lambda each: -each[1])
+    bars = [
+        Bar(span, "phase", now.phases),
+        Bar(span, "activity", {k: x for k, x in activities if x}),
+    ]
+    if device := anatomy.device:
+        where = f"on the {'simulated ' * device.simulated}device with its idle gaps"
+        bars.append(Bar(where, "phase", device.phases))
+    return bars
+
+
+def _pulse(report: Report) -> Pulse:
+    copies = report.copies
+    totals = {
+        "ops": sum(each.calls for each in report.ops),
+        "steps": report.job_steps,
+        "copies": sum(each.calls for each in copies),
+        "syncs": sum(each.calls for each in report.syncs),
+        "warnings": report.placement.warnings if report.placement else 0,
+        "uploaded": sum(each.bytes for each in copies if each.src == "cpu"),
+        "downloaded": sum(each.bytes for each in copies if each.dst == "cpu"),
+        "between": sum(each.bytes for each in copies if "cpu" not in (each.src, each.dst)),
+    }
+    return Pulse(
+        report.job.started if report.job else 0.0,
+        report.seconds,
+        max((each.ended for each in report.history), default=None),
+        totals,
+        report.op_latency,
+        {each.device: each.bytes for each in reversed(tables.memory_of(report))},
+    )
+
+
+def _tiles(report: Report, pulse: Pulse, has_ended: bool) -> list[Tile]:
+    tiles = []
+    if report.anatomy and (present := report.anatomy.present):
+        tiles.append(Tile("Step time", duration(present.seconds), "now"))
+    elif report.step_seconds is not None:
+        tiles.append(Tile("Step time", duration(report.step_seconds), "on average"))
+    ago = ""
+    if pulse.last_step and not has_ended:
+        quiet = pulse.started + pulse.seconds - pulse.last_step
+        ago = "the last just now" if quiet < 1 else f"the last {quiet:,.0f} s ago"
+    tiles.append(Tile("Steps", f"{report.job_steps:,}", ago))
+    fullest = {each.device: each for each in reversed(tables.memory_of(report))}
+    for device, each in sorted(fullest.items()):
+        capacity = f"of {size(each.capacity_bytes)}" if each.capacity_bytes else ""
+        tiles.append(Tile(f"Memory, {device}", size(each.bytes), capacity))
+    tiles += [Tile(x.capitalize(), f"{pulse.totals[x]:,}") for x in ("ops", "copies", "syncs")]
+    for name in ("warnings", "errors") if report.placement else ():
+        count = getattr(report.placement, name)
+        tiles.append(Tile(f"Placement {name}", f"{count:,}", is_bad=count > 0))
+    return tiles
+
+
+def _findings(report: Report) -> Findings:
+    whole = report.step_seconds or report.seconds / (report.job_steps or 1)
+    exempt = (*GRAVE, "placement", *TRANSFER_KINDS * report.is_simulated)
+    small = [
+        x for x in report.findings if x.kind not in exempt and x.seconds < FOLDED_SHARE * whole
+    ]
+    large = [each for each in report.findings if not any(each is x for x in small)]
+    items = list(map(_item, large))
+    for item, fault in zip(items, large, strict=True):
+        if not fault.can_change:
+            item.heading = "In libraries, with no switch that obsrt knows of"
+            break
+    remark = ""
+    if small:
+        each = f"under {FOLDED_SHARE:.0%} of {'a step' if report.steps else 'the run'}"
+        remark = f"{counted(len(small), 'finding')} of {each}" + " each" * bool(small[1:])
+    elif report.collectives_in_progress and not large:
+        longest = max(each.seconds for each in report.collectives_in_progress)
+        remark = f"No finding so far, but a collective has lasted {longest:,.0f} s. "
+        remark += "To see where each rank is, run obsrt stacks."
+    elif not large:
+        remark = none_found(report.anatomy)
+    title = f"Lines at fault, by their cost {'for each step' if report.steps else 'in all'}"
+    return Findings(title, items, list(map(_item, small)), remark)
+
+
+def _item(fault: Fault) -> Item:
+    cost = duration(fault.seconds) if fault.seconds else ""
+    if fault.wait_seconds:
+        part = f", of which {duration(fault.wait_seconds)}"
+        cost += part * (fault.wait_seconds != fault.seconds) + " waiting"
+    places = ("in", fault.inner), ("at", fault), ("from", fault.caller)
+    quotations = [
+        Quotation(word, at.site, at.function, at.statement or at.source)
+        for word, at in places
+        if at and at.line
+    ]
+    return Item(fault.title, fault.detail, cost, quotations, fault.advice, fault.kind in GRAVE, "")
+
+
+def _notes(report: Report) -> list[str]:
+    found = []
+    if any(each.wait_seconds for each in report.findings):
+        found.append(
+            "Waiting is not all time to be saved: much of it is work that the device had to do "
+            "anyway. A sync costs the gap that follows it."
+        )
+    if report.findings and report.is_simulated:
+        found.append(
+            "The GPUs were simulated: the counts follow PyTorch's CUDA sources, with the "
+            "exceptions in docs/simulated-counts.md, and the times say nothing about a real GPU. "
+            f"Findings take a sync to cost {duration(NOMINAL_SYNC_SECONDS)}, and a copy "
+            f"{duration(NOMINAL_COPY_SECONDS)} and {duration(1e6 / NOMINAL_BYTES_A_SECOND)} "
+            "for each MB."
+        )
+    if report.syncs and not report.steps:
+        found.append("No steps were seen. Mark them with obsrt.step() for more findings.")
+    if report.folded:
+        found.append(
+            f"{report.folded:,} events are counted under 'other', since there were too many "
+            "lines or ops. A line that runs often still gets a row of its own."
+        )
+    if rows := report.dropped.rows:
+        found.append(
+            f"A process ran out of room for its figures, so {rows:,} rows are missing. Their ops "
+            "are counted under 'other'."
+        )
+    if steps := report.dropped.steps:
+        found.append(
+            f"{steps:,} steps are counted, but missing from the history and the slow steps: a "
+            f"process keeps its latest {STEP_SLOTS:,}, and they were not read in time."
+        )
+    return found

@@ -1,1 +1,0 @@
-"""Views of a snapshot for people."""

@@ -1,0 +1,234 @@
+"""A report's tables."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from obsrt.analysis.results import Anatomy, MemoryUse, Op, Report, SlowStep, StepMemory, Transfer
+from obsrt.record.keys import SET_UP_STEPS
+from obsrt.views.model import Cell, Column, Table
+
+MAX_ROWS = 200
+
+
+def _table(
+    name: str, span: str, about: str, columns: str, rows: Iterable[Sequence[Cell]], **more: Any
+) -> Table:
+    """A column is `name` for text, or `name:unit`. One with nothing in it is left out."""
+    cells, heads = list(rows), [each.partition(":") for each in columns.split(", ")]
+    kept = [i for i in range(len(heads)) if any(row[i] not in (None, "") for row in cells)]
+    units: list[Any] = [unit or "text" for *_, unit in heads]
+    shown = [[row[i] for i in kept] for row in cells[:MAX_ROWS]]
+    named = [Column(heads[i][0], units[i]) for i in kept]
+    return Table(name, span, about, named, shown, len(cells) - len(shown), **more)
+
+
+def span_of(anatomy: Anatomy) -> str:
+    if anatomy.present:
+        return "mean of all steps"
+    return "each step" if anatomy.per == "step" else "after start-up"
+
+
+def tables(report: Report) -> list[Table]:
+    """Some have no rows."""
+    return [
+        _waits(report),
+        *(_anatomy(report.anatomy) if report.anatomy else ()),
+        *_ops(report),
+        _table(
+            "Copies",
+            "whole run",
+            "",
+            "Line, Direction, Cause, Count:count, Bytes:bytes, Host time:seconds, Source:code",
+            (
+                (_line(x), f"{x.src} -> {x.dst}", x.cause, x.calls, x.bytes, x.seconds, x.source)
+                for x in sorted(report.copies, key=lambda each: -each.bytes)
+            ),
+        ),
+        _table(
+            "Syncs",
+            "whole run",
+            "",
+            "Line, Op, Device, Count:count, Waited:seconds, Source:code",
+            ((_line(x), x.op, x.device, x.calls, x.seconds, x.source) for x in report.syncs),
+            is_minor=True,
+        ),
+        _memory(report),
+        _table(
+            "Ranks",
+            "whole run, least waiting first",
+            "The rank that waits least in collectives is the one that the others wait for.",
+            "Rank, Ops:count, Steps:count, Mean step:seconds, In collectives:seconds",
+            (
+                (x.rank, x.ops, x.steps, x.step_seconds, x.collective_seconds)
+                for x in sorted(report.ranks, key=lambda each: each.collective_seconds)
+            ),
+        ),
+    ]
+
+
+def _line(row: Transfer) -> str:
+    return f"{row.site} from {row.caller}" if row.caller else row.site
+
+
+def _of_rank(text: str, rank: str) -> str:
+    return f"{text} of rank {rank}" if rank else text
+
+
+def _waits(report: Report) -> Table:
+    return _table(
+        "Collectives in progress",
+        "for a second or more",
+        "Each rank numbers a group's collectives from 1.",
+        "Collective, Line, Age:seconds, Process group, Number:count",
+        (
+            (_of_rank(x.collective, x.rank), x.site, x.seconds, x.process_group, x.sequence)
+            for x in sorted(report.collectives_in_progress, key=lambda each: -each.seconds)
+        ),
+    )
+
+
+def _anatomy(anatomy: Anatomy) -> list[Table]:
+    whole, span = anatomy.seconds, f"{span_of(anatomy)} (estimates)"
+    return [
+        _table(
+            "Modules",
+            span,
+            "Each without its children's time.",
+            "Module, Forward:seconds, Backward:seconds, Share:share",
+            (
+                (
+                    x.module if x.kind in ("", x.module) else f"{x.module} ({x.kind})",
+                    x.forward_seconds,
+                    x.backward_seconds,
+                    x.seconds / whole,
+                )
+                for x in anatomy.modules
+            ),
+            is_minor=True,
+        ),
+        _table(
+            "Lines",
+            span,
+            "Time inside torch goes to the line that called it. Python is time outside any op.",
+            "Line, Time:seconds, In Python:seconds, Share:share, Source:code",
+            (
+                (x.label, x.seconds, x.python_seconds, x.seconds / whole, x.source)
+                for x in anatomy.lines
+            ),
+            is_minor=True,
+        ),
+        _table(
+            "Slow steps",
+            "",
+            "Usual is the median of the steps before.",
+            "Step, Took:seconds, Usual:seconds, Largest phase, Largest activity",
+            map(_slow_step, anatomy.slow_steps),
+            is_minor=True,
+        ),
+    ]
+
+
+def functions(anatomy: Anatomy) -> Table:
+    return _table(
+        "Functions",
+        f"{span_of(anatomy)} (estimates)",
+        "Own time is without the Python functions that it calls.",
+        "Function, Own time:seconds, Total:seconds, Share:share",
+        (
+            (f"{x.function} ({x.file})", x.own_seconds, x.seconds, x.seconds / anatomy.seconds)
+            for x in anatomy.functions
+        ),
+    )
+
+
+def _slow_step(step: SlowStep) -> Sequence[Cell]:
+    def largest(parts: Mapping[str, float]) -> str:
+        name = max(parts, key=parts.__getitem__)
+        return f"{name} {parts[name] / step.seconds:.0%}" if parts[name] else ""
+
+    name = _of_rank(f"step {step.step:,}", step.rank)
+    return name, step.seconds, step.usual_seconds, largest(step.phases), largest(step.activities)
+
+
+def _ops(report: Report) -> list[Table]:
+    early = [each for each in report.ops if each.set_up_calls]
+    has_loop = bool(early) and report.job_steps > SET_UP_STEPS
+
+    def later(op: Op) -> Sequence[Cell]:
+        calls = op.calls - op.set_up_calls * has_loop
+        seconds = op.seconds - op.set_up_seconds * has_loop
+        quantiles = op.median_seconds, op.p99_seconds
+        return *op_of(op), calls, seconds, seconds / (calls or 1), *quantiles, op.errors or None
+
+    def op_of(op: Op) -> tuple[str, str]:
+        return op.op, op.device
+
+    ops = [each for each in report.ops if each.calls > each.set_up_calls * has_loop]
+    ops.sort(key=lambda each: each.set_up_seconds * has_loop - each.seconds)
+    main = _table(
+        "Ops",
+        "after set-up" if has_loop else "whole run",
+        "The median and p99 are estimates from buckets.",
+        "Op, Device, Calls:count, Host time:seconds, Mean:seconds, Median:seconds, p99:seconds, "
+        "Failed:count",
+        map(later, ops),
+    )
+    for column in main.columns:
+        if column.name in ("Median", "p99") and report.op_latency.bounds:
+            column.limit = report.op_latency.bounds[-1]
+    set_up = _table(
+        "Ops of set-up",
+        f"until step {SET_UP_STEPS} ended",
+        "",
+        "Op, Device, Calls:count, Host time:seconds, Failed:count",
+        (
+            (
+                *op_of(x),
+                x.set_up_calls,
+                x.set_up_seconds,
+                (x.calls == x.set_up_calls and x.errors) or None,
+            )
+            for x in sorted(early * has_loop, key=lambda each: -each.set_up_seconds)
+        ),
+        is_minor=True,
+    )
+    return [main, set_up]
+
+
+def memory_of(report: Report) -> list[MemoryUse]:
+    """The fullest device first. What has ended is shown as it was after its last step."""
+    found = {(x.rank, x.device): _after_step(x) for x in report.memory}
+    for now in report.memory_in_use:
+        peak = max(now.peak_bytes, found.get((now.rank, now.device), now).peak_bytes)
+        found[now.rank, now.device] = MemoryUse(
+            now.rank, now.device, now.bytes, peak, now.capacity_bytes
+        )
+    has_ranks = any(rank for rank, _ in found)  # the others are launchers
+    kept = (each for each in found.values() if each.rank or not has_ranks)
+    return sorted(kept, key=lambda each: (each.device == "cpu", -each.peak_bytes))
+
+
+def _after_step(step: StepMemory) -> MemoryUse:
+    peak = max(step.highest_peak_bytes, step.level_bytes)
+    return MemoryUse(step.rank, step.device, step.level_bytes, peak, step.capacity_bytes)
+
+
+def _memory(report: Report) -> Table:
+    adds = {(x.rank, x.device): max(0, x.peak_bytes - x.level_bytes) for x in report.memory}
+    return _table(
+        "Memory",
+        "",
+        "A step adds so much at its height, and gives it back by its end. Peaks are estimates.",
+        "Device, In use:bytes, Peak:bytes, A step adds:bytes, Capacity:bytes",
+        (
+            (
+                _of_rank(x.device, x.rank),
+                x.bytes,
+                x.peak_bytes,
+                adds.get((x.rank, x.device)),
+                x.capacity_bytes,
+            )
+            for x in memory_of(report)
+        ),
+        is_minor=True,
+    )
