@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from obsrt.analysis.kinds import KINDS
 from obsrt.base.settings import DECLARATIONS, as_text
 from obsrt.views.metrics.catalogue import CATALOGUE
 
@@ -23,6 +24,10 @@ def _default(value):
 
 
 TABLES = {
+    "findings.md": _table(
+        ["Kind", "When", "Its line is the one that", "Thresholds"],
+        [[_code(name), x.when, x.line, x.thresholds] for name, x in KINDS.items()],
+    ),
     "metrics.md": _table(
         ["Name", "Type", "Labels", "Meaning"],
         [[_code(m.name), m.kind, _code(*m.labels), m.help] for m in CATALOGUE],

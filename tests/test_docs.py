@@ -4,10 +4,13 @@ import runpy
 import pytest
 from processes import ROOT
 
+from obsrt.analysis.kinds import KINDS
+from obsrt.analysis.transfers import TRANSFER_KINDS
+
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("name", ["metrics.md", "settings.md"])
+@pytest.mark.parametrize("name", ["findings.md", "metrics.md", "settings.md"])
 def test_a_generated_table_is_current(name):
     current = runpy.run_path(str(ROOT / "docs" / "generate.py"))["current"]
     assert (ROOT / "docs" / name).read_text() == current(name), "run: python docs/generate.py"
@@ -31,3 +34,9 @@ def test_a_pages_examples_run_in_order(name, second_gpu, tmp_path, monkeypatch):
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / f"{name}.md").read_text())
     assert any("assert" in block for block in blocks)
     exec("\n".join(blocks), {})
+
+
+def test_each_kind_of_finding_is_declared():
+    source = "".join(path.read_text() for path in (ROOT / "obsrt" / "analysis").glob("*.py"))
+    made = {*re.findall(r'Finding\(\s*"(\w+)"', source), *TRANSFER_KINDS}
+    assert made == set(KINDS)

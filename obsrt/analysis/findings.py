@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from obsrt.analysis import failures, host, memory, pace, transfers
 from obsrt.analysis.finding import Finding
+from obsrt.analysis.kinds import GRAVE
 from obsrt.analysis.recompiles import recompile_findings
 from obsrt.analysis.run import Run, Runs, runs_of
 from obsrt.analysis.stall import stall_findings
@@ -28,17 +29,6 @@ _FAMILIES = (
 )
 _SYMPTOMS = ("slowdown", "slow_python", "cpu_op")
 """These give way to an earlier family's finding at the same line, if it has half their cost."""
-
-GRAVE = (
-    "stall",
-    "placement_error",
-    "out_of_memory",
-    "nonfinite",
-    "early_read",
-    "memory_growth",
-    "foreign_gpu",
-)
-"""These end a run or spoil its results, whatever they cost."""
 
 
 def findings(recording: Recording, runs: Runs | None = None) -> list[Finding]:

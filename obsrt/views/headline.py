@@ -2,7 +2,7 @@
 
 import time
 
-from obsrt.analysis.findings import GRAVE
+from obsrt.analysis.kinds import GRAVE, KINDS
 from obsrt.analysis.results import Exit, Fault, Job, Report
 from obsrt.analysis.run import counted
 from obsrt.base.text import duration
@@ -16,15 +16,6 @@ _ENDINGS = {
     "terminated": "was ended by SIGTERM",
     "vanished": "ended without saying how, as after a kill, a native crash or os._exit, or if it "
     "is not Python",
-}
-_SPOILERS = {
-    "stall": "stalled",
-    "placement_error": "had an op refused for mixed devices",
-    "out_of_memory": "ran out of memory",
-    "nonfinite": "met a value that is not finite",
-    "early_read": "read a download before it may have finished",
-    "memory_growth": "held more memory with each step",
-    "foreign_gpu": "used another rank's GPU",
 }
 _MAX_EXITS, _MAX_MESSAGE = 4, 120
 
@@ -61,7 +52,7 @@ def headline(report: Report, is_live: bool) -> str:
 
 def _spoiled(fault: Fault) -> str:
     causes = [ranks_named(fault.ranks)] * bool(fault.ranks) + [fault.own.site] * bool(fault.line)
-    return _SPOILERS[fault.kind] + f" (see {', '.join(causes)})" * bool(causes)
+    return KINDS[fault.kind].spoils + f" (see {', '.join(causes)})" * bool(causes)
 
 
 def _how(exited: Exit) -> str:

@@ -1,6 +1,6 @@
 """Makes the model that every view draws."""
 
-from obsrt.analysis.findings import GRAVE
+from obsrt.analysis.kinds import GRAVE
 from obsrt.analysis.results import Anatomy, Fault, Report
 from obsrt.analysis.run import counted
 from obsrt.analysis.transfers import (

@@ -1,0 +1,117 @@
+"""Each kind of finding, in the order of the manual's table, which is made from this."""
+
+from typing import NamedTuple
+
+from obsrt.analysis import host, memory, pace, recompiles, run, slow_python, transfers
+from obsrt.base.text import duration, size
+
+
+class Kind(NamedTuple):
+    when: str
+    line: str  # what the line that it names does
+    thresholds: str = ""
+    spoils: str = ""  # what a run did that this has ended or spoiled. Such kinds are listed first.
+
+
+_RECURS = (
+    f"Recurs: it comes back {run.LEAST_TIMES} times after set-up, and in one of every "
+    f"{run.STEPS_FOR_EACH_TIME} steps, or with {run.CALLS_FOR_EACH_STEP} calls or "
+    f"{size(run.LARGE_BYTES)} a step"
+)
+_IS_MUCH = (
+    f"{host.LEAST_SHARE:.0%} of the step, {duration(host.LEAST_SECONDS_A_STEP)} a step and "
+    f"{duration(host.LEAST_SECONDS)} in all"
+)
+
+KINDS = {
+    "stall": Kind(
+        "The job makes no progress", "the odd rank or worker is at", "`--stall-after`", "stalled"
+    ),
+    "placement_error": Kind(
+        "An op is refused for mixed devices",
+        "calls the op",
+        "Once",
+        "had an op refused for mixed devices",
+    ),
+    "out_of_memory": Kind(
+        "An op finds no memory, or the kernel kills a process",
+        "made most of the memory, or else asked for more",
+        "Once",
+        "ran out of memory",
+    ),
+    "nonfinite": Kind(
+        "`--check-numerics on` finds a NaN or an infinity",
+        "made it",
+        "Once",
+        "met a value that is not finite",
+    ),
+    "early_read": Kind(
+        "A `non_blocking` download is read before any wait",
+        "reads it",
+        "Once",
+        "read a download before it may have finished",
+    ),
+    "memory_growth": Kind(
+        "Memory grows steadily",
+        "made most of what stays",
+        f"{memory.LEAST_STEPS} steps and {size(memory.LEAST_BYTES)}. On the host, if no tensor "
+        f"explains it, {memory.LEAST_UNEXPLAINED_STEPS} steps and "
+        f"{size(memory.LEAST_UNEXPLAINED_BYTES)}",
+        "held more memory with each step",
+    ),
+    "foreign_gpu": Kind(
+        "A rank holds memory on another rank's GPU",
+        "put it there",
+        "Once",
+        "used another rank's GPU",
+    ),
+    "sync": Kind("The host waits for the device", "waits", _RECURS),
+    "placement": Kind("A policy copies an op's input", "calls the op", "It warned, or recurs"),
+    "round_trip": Kind("What was just downloaded is uploaded", "copies it", "Recurs"),
+    "repeated_upload": Kind("An unchanged tensor is uploaded again", "uploads it", "Recurs"),
+    "tiny_copies": Kind(
+        "Many small copies could be one",
+        "makes them",
+        f"Recurs, with {transfers.MANY_COPIES} copies a step of under {size(transfers.TINY_BYTES)}",
+    ),
+    "unpinned_upload": Kind("A large upload is from pageable memory", "uploads", "Recurs"),
+    "starved_input": Kind(
+        "The program waits for a `DataLoader`",
+        "takes the batch",
+        f"{host.STARVED_SHARE:.0%} of the time",
+    ),
+    "cpu_op": Kind(
+        "A program that uses a GPU runs slow CPU ops",
+        "runs them",
+        f"Recurs, with {duration(host.HOT_SECONDS)} a step",
+    ),
+    "slow_python": Kind(
+        "Time goes by outside any op",
+        "spends it, or calls the lines that do",
+        f"{_IS_MUCH}; {slow_python.PURITY:.0%} of the line's time; "
+        f"seen in {slow_python.LEAST_VISITS} steps",
+    ),
+    "gc": Kind("Garbage collection takes long", "sets off most of it", _IS_MUCH),
+    "recompile": Kind(
+        "A function is compiled again and again",
+        "calls it",
+        f"{recompiles.LEAST_RECOMPILES} more times, or torch's limit",
+    ),
+    "threads": Kind(
+        "CPU ops have more threads than cores",
+        "runs the op that suffers most",
+        f"{run.LEAST_WINDOW} slow ops and {host.LEAST_SHARE:.0%} of the time",
+    ),
+    "straggler": Kind(
+        "Ranks or a host work longer, and the rest wait",
+        "has most of the difference",
+        f"{duration(pace.LEAST_SECONDS)} and {pace.STRAGGLER_SHARE:.0%} of the median step",
+    ),
+    "slowdown": Kind(
+        "Steps have become slower",
+        "grew most",
+        f"Of {pace.LEAST_STEPS} or more steps, the whole last fifth is {pace.SLOWDOWN_FACTOR} "
+        f"times as slow as the first, and by {duration(pace.LEAST_SECONDS)}",
+    ),
+}
+GRAVE = tuple(name for name, kind in KINDS.items() if kind.spoils)
