@@ -26,9 +26,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize(
-    "name", ["eager", "async", "custom-devices", "gradients", "functions", "graphs", "checkpoints"]
-)
+@pytest.mark.parametrize("name", ["eager", "functions", "extending"])
 def test_a_pages_examples_run_in_order(name, second_gpu, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / f"{name}.md").read_text())

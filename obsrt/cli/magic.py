@@ -1,4 +1,4 @@
-"""The `%%obsrt` cell magic, which `%load_ext obsrt` adds to IPython. See docs/notebooks.md."""
+"""The `%%obsrt` cell magic, which `%load_ext obsrt` adds to IPython. See docs/running.md."""
 
 import argparse
 import ast

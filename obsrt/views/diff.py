@@ -1,4 +1,4 @@
-"""Compares the reports of two runs. See docs/diff.md."""
+"""Compares the reports of two runs. See docs/reports.md."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
