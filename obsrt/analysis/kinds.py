@@ -14,19 +14,17 @@ class Kind(NamedTuple):
 
 
 _RECURS = (
-    f"Recurs: it comes back {run.LEAST_TIMES} times after set-up, and in one of every "
-    f"{run.STEPS_FOR_EACH_TIME} steps, or with {run.CALLS_FOR_EACH_STEP} calls or "
-    f"{size(run.LARGE_BYTES)} a step"
+    f"It recurs: at least {run.LEAST_TIMES} times, not only in set-up, and in one step of every "
+    f"{run.STEPS_FOR_EACH_TIME}. A rarer line counts if it averages {run.CALLS_FOR_EACH_STEP} "
+    f"calls or {size(run.LARGE_BYTES)} a step."
 )
 _IS_MUCH = (
-    f"{host.LEAST_SHARE:.0%} of the step, {duration(host.LEAST_SECONDS_A_STEP)} a step and "
-    f"{duration(host.LEAST_SECONDS)} in all"
+    f"It takes {host.LEAST_SHARE:.0%} of the time, and at least "
+    f"{duration(host.LEAST_SECONDS_A_STEP)} a step and {duration(host.LEAST_SECONDS)} in all."
 )
 
 KINDS = {
-    "stall": Kind(
-        "The job makes no progress", "the odd rank or worker is at", "`--stall-after`", "stalled"
-    ),
+    "stall": Kind("The job makes no progress", "holds up the others", "`--stall-after`", "stalled"),
     "placement_error": Kind(
         "An op is refused for mixed devices",
         "calls the op",
@@ -67,14 +65,14 @@ KINDS = {
     ),
     "sync": Kind("The host waits for the device", "waits", _RECURS),
     "placement": Kind("A policy copies an op's input", "calls the op", "It warned, or recurs"),
-    "round_trip": Kind("What was just downloaded is uploaded", "copies it", "Recurs"),
-    "repeated_upload": Kind("An unchanged tensor is uploaded again", "uploads it", "Recurs"),
+    "round_trip": Kind("What was just downloaded is uploaded", "copies it", "It recurs"),
+    "repeated_upload": Kind("An unchanged tensor is uploaded again", "uploads it", "It recurs"),
     "tiny_copies": Kind(
         "Many small copies could be one",
         "makes them",
-        f"Recurs, with {transfers.MANY_COPIES} copies a step of under {size(transfers.TINY_BYTES)}",
+        f"It recurs, with {transfers.MANY_COPIES} copies a step of under {size(transfers.TINY_BYTES)}",
     ),
-    "unpinned_upload": Kind("A large upload is from pageable memory", "uploads", "Recurs"),
+    "unpinned_upload": Kind("A large upload is from pageable memory", "uploads", "It recurs"),
     "starved_input": Kind(
         "The program waits for a `DataLoader`",
         "takes the batch",
@@ -83,13 +81,13 @@ KINDS = {
     "cpu_op": Kind(
         "A program that uses a GPU runs slow CPU ops",
         "runs them",
-        f"Recurs, with {duration(host.HOT_SECONDS)} a step",
+        f"It recurs, with {duration(host.HOT_SECONDS)} a step",
     ),
     "slow_python": Kind(
         "Time goes by outside any op",
         "spends it, or calls the lines that do",
-        f"{_IS_MUCH}; {slow_python.PURITY:.0%} of the line's time; "
-        f"seen in {slow_python.LEAST_VISITS} steps",
+        f"{_IS_MUCH} The line is seen in {slow_python.LEAST_VISITS} steps, and spends "
+        f"{slow_python.PURITY:.0%} of its time outside ops.",
     ),
     "gc": Kind("Garbage collection takes long", "sets off most of it", _IS_MUCH),
     "recompile": Kind(

@@ -76,7 +76,10 @@ def _python_shares(change: _Change) -> dict[Site, float]:
     run, later = change.run, Steps.joined(change.later)
     before = (run.history[0].first + later.first - 1) / 2
     after = later.first + (later.steps - 1) / 2
-    if after <= before or not (whole := later.seconds_in("python")):
+    whole, latest = later.seconds_in("python"), Steps.joined(change.later[-LEAST_STEPS:])
+    # Samples cannot tell a long pause among the later steps from what each of the latest does.
+    has_pause = whole / later.steps > SLOWDOWN_FACTOR * latest.seconds_in("python") / latest.steps
+    if after <= before or not whole or has_pause:
         return {}
     return run.stacks.by_site(
         lambda x: (

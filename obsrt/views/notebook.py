@@ -1,6 +1,7 @@
 """A report and its findings as plain data that shows itself, in a notebook and at a prompt."""
 
 import json
+import textwrap
 from typing import Any
 
 from obsrt.analysis.report import analyse
@@ -34,7 +35,8 @@ class Findings(list[dict[str, Any]]):
         self._shown = report.model.findings
 
     def __repr__(self) -> str:
-        return "\n\n".join(map("\n".join, terminal.finding_blocks(self._shown, None)))
+        blocks = terminal.finding_blocks(self._shown, None)
+        return textwrap.dedent("\n\n".join(map("\n".join, blocks)))
 
     def _repr_html_(self) -> str:
         return _scoped(findings_section(self._shown))
@@ -43,4 +45,4 @@ class Findings(list[dict[str, Any]]):
 def _scoped(markup: str) -> str:
     """Nested, the rules reach nothing outside. Doubled, the class outweighs the notebook's own."""
     style = f".obsrt.obsrt {{ max-width: 70em; text-align: left; {asset('content.css')} }}"
-    return box("div", box("style", style), box("main", markup), class_="obsrt")
+    return box("div", box("style", style), box("div", markup, class_="content"), class_="obsrt")

@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from obsrt.record.keys import Site
+from obsrt.record.quotes import quoted
 from obsrt.record.statements import statement
 
 HAS_COLUMNS = sys.version_info >= (3, 11)
@@ -134,10 +135,10 @@ def test_the_tables_that_a_kernel_uploads_without_waiting_are_no_finding(found, 
 
 def test_torchs_own_line_is_shown_when_it_is_the_one_that_asks(found, given):
     (finding,) = found(lambda step: functional.gaussian_nll_loss(given.x, given.x, given.x + 1))
-    shown = finding.as_json()
-    assert finding.cause == "check" and shown["site"].startswith("test_sync_causes.py")
-    assert shown["inner"]["function"] == "gaussian_nll_loss"
-    assert "if torch.any(var < 0)" in shown["inner"]["statement"]
+    shown = finding.quoted(quoted([finding.site, finding.inner]))
+    assert finding.cause == "check" and shown.site.startswith("test_sync_causes.py")
+    assert shown.inner.function == "gaussian_nll_loss"
+    assert "if torch.any(var < 0)" in shown.inner.statement
 
 
 @pytest.mark.parametrize(

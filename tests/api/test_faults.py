@@ -164,7 +164,7 @@ def test_a_signal_ends_the_program_as_ever_and_the_report_is_written(tmp_path, p
     if ending == signal.SIGKILL or (ending, probe) == (signal.SIGTERM, "python"):
         wait_for(lambda: not hubs_of(report), "the hub, which writes it afterwards")
     assert [row["op"] for row in json.loads(report.read_text())["ops"]] == ["aten::ones"]
-    assert log.read_text().count("top ops") == 1
+    assert log.read_text().count(" probe)") == 1
 
 
 def test_the_programs_own_sigterm_handler_is_left_alone(tmp_path):

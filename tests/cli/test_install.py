@@ -47,7 +47,7 @@ def test_the_installed_demo_is_scraped_by_prometheus(tmp_path, source):
             assert server.wait("obsrt_placement_warnings_total")[0][0]["op"] == "aten::mul"
             assert server.query('obsrt_build_info{probe="native"}')
         succeed("promtool", "check", "metrics", input=get(f"http://127.0.0.1:{port}/metrics"))
-        assert "uPlot" in get(f"http://127.0.0.1:{port}/uplot.js")
+        assert "uPlot" in get(f"http://127.0.0.1:{port}/page.js")
 
     succeed(venv / "bin" / "obsrt", "dashboards", "export", "out", cwd=tmp_path)
     succeed("promtool", "check", "config", tmp_path / "out" / "prometheus.yml")

@@ -139,7 +139,7 @@ def test_a_forked_child_writes_no_summary_of_its_own(tmp_path):
         torch.ones(1)
     """
     result = succeed(*OBSRT, "run", "--port", "0", script(tmp_path, source))
-    assert result.stderr.count("top ops") == 1
+    assert result.stderr.count(" probe)") == 1
 
 
 def test_watching_makes_no_cuda_call_before_the_programs_own_or_in_a_forked_child(tmp_path):
@@ -175,7 +175,7 @@ def test_the_demo_runs_until_stopped_and_names_its_mistake(tmp_path):
         demo.terminate()
         assert demo.wait() == 0
     assert 'register_buffer("scale"' in log.read_text()
-    assert "top ops" in log.read_text()
+    assert " probe)" in log.read_text()
 
 
 def test_doctor_passes_here():

@@ -136,7 +136,7 @@ def together(directory, commands):
 def test_a_hosts_tasks_share_one_endpoint_and_one_report(tmp_path, launcher):
     words = ["--port", free_port(), "--metrics-file=metrics", script(tmp_path, ONE_OP)]
     said = together(tmp_path, [(words, launcher(task)) for task in range(2)])
-    assert said.count("metrics at") == said.count("top ops") == 1
+    assert said.count("metrics at") == said.count(" probe)") == 1
     scrape = (tmp_path / "metrics").read_text()
     assert [ops_in(scrape, "aten::erf", rank=rank) for rank in "01"] == [1, 1]
     assert len(label_values(scrape, "run")) == 1

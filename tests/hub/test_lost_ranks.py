@@ -22,7 +22,7 @@ def files_of(directory, *command):
         assert launcher.wait(120) != 0
         (report,), (metrics,) = directory.glob("report*"), directory.glob("metrics*")
         assert "aten::ones" in metrics.read_text()
-        assert "top ops" in (directory / "log").read_text()
+        assert " probe)" in (directory / "log").read_text()
     ranks = [each["rank"] for each in json.loads(report.read_text())["ranks"]]
     report.unlink(), metrics.unlink()
     return ranks

@@ -86,7 +86,7 @@ def test_torchrun_can_start_obsrt_on_each_rank_with_one_port_and_one_summary(tmp
     options = ["--port", free_port(), "--metrics-file", metrics, "--labels=team=vision"]
     launcher = [sys.executable, *TORCHRUN, "--nproc-per-node=2"]
     said = succeed(*launcher, "-m", "obsrt", "run", *options, script(tmp_path, DDP), 4).stderr
-    assert said.count("metrics at") == said.count("top ops") == 1
+    assert said.count("metrics at") == said.count(" probe)") == 1
     for rank in "01":
         assert ops_in(metrics.read_text(), "aten::erf", rank=rank, team="vision") == 4
 
@@ -109,7 +109,7 @@ def test_each_host_writes_its_own_report_and_they_merge(tmp_path):
     reports = [tmp_path / "r.json", tmp_path / "r.rank1.json"]
     ops = sum(row["calls"] for each in reports for row in json.loads(each.read_text())["ops"])
     text = succeed(*OBSRT, "report", *reports).stdout
-    assert f"{ops:,} ops in" in text and "6 steps" in text
+    assert f"{ops:,} ops in" in text and "; 3 steps of" in text
     assert sorted(
         line.split()[0] for line in text.partition("in collectives\n")[2].splitlines()[:2]
     ) == ["0", "1"]

@@ -38,7 +38,7 @@ def column(page, table, index):
 def test_the_page_shows_the_program_with_no_console_errors(visit, session, scheme, ink, width):
     page = visit(home(session), width, color_scheme=scheme)
     expect(page.locator(".tiles div", has_text="Placement warnings")).to_contain_text("4")
-    for site in ("test_live.py:", HOSTILE):
+    for site in ("test_live.py:", HOSTILE.replace("\x1b", r"\x1b")):
         expect(page.get_by_label("Lines at fault")).to_contain_text(site)
     expect(page.get_by_label("Syncs", exact=True)).to_contain_text("(device + host).sum().item()")
     expect(column(page, "Copies", 5)).to_have_text(["3 KiB", "1 KiB"])

@@ -106,6 +106,16 @@ def test_after_a_slowdown_the_verdict_gives_the_new_time_and_the_new_line():
     assert anatomy.seconds == pytest.approx(0.109)
 
 
+def test_a_past_pause_is_not_named_as_the_presents_line():
+    def slower(step):
+        return step._replace(seconds=3 * step.seconds, times=tuple(3 * x for x in step.times))
+
+    paused = part(200, lambda step: 30.0 * (step == 160))
+    history = [slower(each) if each.first > 150 else each for each in paused.history]
+    present = analyse(host({"": paused._replace(history=history)})).anatomy.present
+    assert present.seconds == pytest.approx(0.3) and present.python_line is None
+
+
 def test_after_a_slow_start_the_verdict_gives_the_new_time_too():
     verdict = analyse(alone(pause=lambda step: 0.3 * (step <= 40))).anatomy.verdict
     assert verdict.startswith("A step now takes 100 ms (400 ms until step 40), 50% of it in the b")

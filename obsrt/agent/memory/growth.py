@@ -1,4 +1,8 @@
-"""Tracks memory by line for a few steps when it seems to grow, and notes what stays."""
+"""Tracks memory by line for a few steps when it seems to grow, and notes what stays.
+
+The allocator's own history would need a Python stack for each allocation, serves one user at a
+time, and does not exist on the CPU.
+"""
 
 import os
 from collections import Counter, defaultdict

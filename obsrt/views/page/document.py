@@ -45,7 +45,7 @@ def live_page() -> str:
     )
     without = tag("noscript", "This page needs JavaScript. obsrt top shows the same in a terminal.")
     head = '<link rel="stylesheet" href="page.css"><script src="page.js" defer></script>'
-    return _document("obsrt", head, header + box("main") + without)
+    return _document("obsrt", head, header + box("main", class_="content") + without)
 
 
 def reading(model: Model) -> bytes:
@@ -61,7 +61,7 @@ def frozen_page(models: Sequence[Model]) -> str:
         data = json.dumps(msgspec.to_builtins(drawn))
         parts += [
             box("header", tag("h1", model.program)),
-            box("main", content(model), data_frozen=data),
+            box("main", content(model), class_="content", data_frozen=data),
         ]
     title = f"{models[0].program} - obsrt"
     return _document(title, box("style", style()), "".join(parts) + box("script", script()))

@@ -153,8 +153,8 @@ scenes = [stall, trace, out_of_memory, *[lambda: None] * 9]
 pick.shuffle(scenes)
 for scene in [lambda: None] * 3 + scenes:
     step(scene)
-for _ in range(60):
-    step(lambda: kept.append(torch.ones(2**20)))
+for _ in range(200):  # longer than any study of memory that an earlier scene has set off
+    step(lambda: kept.append(torch.ones(2**18)))
 
 print("reader alive:", reader.is_alive())
 done.set()
