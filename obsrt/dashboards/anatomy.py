@@ -5,14 +5,13 @@ from obsrt.dashboards import shared
 from obsrt.dashboards.board import Board
 from obsrt.dashboards.panels import Box, Column, graph, table
 from obsrt.record.history import SLOW_FACTOR
-from obsrt.views.metrics.catalogue import METRICS
 
-_TIME, _MODULES = METRICS["step_time_seconds_total"], METRICS["module_seconds_total"]
-_STEPS = q.rate(METRICS["step_duration_seconds"], "_count", q.PROCESS)
+_TIME, _MODULES = "step_time_seconds_total", "module_seconds_total"
+_STEPS = q.rate("step_duration_seconds", "_count", q.PROCESS)
 _ON_DEVICE = "avg by (device, phase) ({} / on({}) group_left() ({} > 0))".format(
-    q.rate(METRICS["phase_device_seconds_total"], by=f"{q.PROCESS}, device, phase"),
+    q.rate("phase_device_seconds_total", by=f"{q.PROCESS}, device, phase"),
     q.PROCESS,
-    q.rate(METRICS["device_timed_steps_total"], by=q.PROCESS),
+    q.rate("device_timed_steps_total", by=q.PROCESS),
 )
 _SLOW_STEP = "instance, run, rank, step, phase"
 
@@ -86,7 +85,7 @@ BOARD = Board(
                     "Took",
                     "s",
                     q.or_zero(
-                        q.top(q.total(METRICS["slow_step_seconds"], by=_SLOW_STEP), 50),
+                        q.top(q.total("slow_step_seconds", by=_SLOW_STEP), 50),
                         "step",
                         q.current(_TIME),
                     ),
@@ -98,7 +97,7 @@ BOARD = Board(
         shared.lines(
             Box(9, 0, 32, 10, 7),
             "Lines that compile again",
-            [("Recompiles", "short", METRICS["recompiles_total"])],
+            [("Recompiles", "short", "recompiles_total")],
             "Calls for which torch.compile had no graph that fitted. A few at the start are "
             "normal. If they go on, the program's report names the guard that fails.",
         ),
@@ -106,7 +105,7 @@ BOARD = Board(
             Box(11, 10, 32, 7, 7),
             "Recompiles",
             "ops",
-            {"all functions": q.rate(METRICS["all_recompiles_total"])},
+            {"all functions": q.rate("all_recompiles_total")},
             "Compilations after a function's first, each second. It should fall to zero soon "
             "after the start. If that takes long, see in the report whether torch gave up.",
         ),
@@ -114,11 +113,7 @@ BOARD = Board(
             Box(10, 17, 32, 7, 7),
             "CPU ops with too many threads",
             "percentunit",
-            {
-                "crowded": q.or_zero(
-                    q.rate(METRICS["crowded_op_seconds_total"]), measured=q.current(_TIME)
-                )
-            },
+            {"crowded": q.or_zero(q.rate("crowded_op_seconds_total"), measured=q.current(_TIME))},
             "Time in slow CPU ops while more threads than cores were at work, summed over "
             "programs. If it is above zero, lower torch.set_num_threads.",
         ),

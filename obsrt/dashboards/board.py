@@ -15,11 +15,10 @@ from grafana_foundation_sdk.models.dashboard import (
 )
 
 from obsrt.dashboards.panels import DATASOURCE, Panel
-from obsrt.dashboards.queries import TARGET
-from obsrt.views.metrics.catalogue import METRICS
+from obsrt.dashboards.queries import JOB, TARGET, series
 
-_OPS = f"{METRICS['op_duration_seconds'].name}_count"
-_FILTER_SOURCES = {"device": _OPS, "op": _OPS, "run": METRICS["build_info"].name}
+_OPS = series("op_duration_seconds", TARGET, suffix="_count")
+_FILTER_SOURCES = {"device": _OPS, "op": _OPS, "run": series("build_info", TARGET)}
 
 # What the SDK fills in and Grafana does not write. Grafana 10 keys variables by `id`, and the SDK
 # gives them all the same one.
@@ -54,15 +53,11 @@ class Board:
                 dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus")
             )
             # All is a pattern, not the listed values: there are none until a target has answered.
-            .with_variable(_filter("job", METRICS["build_info"].name).all_value(".+"))
-            .with_variable(
-                _filter("instance", f'{METRICS["build_info"].name}{{job=~"$job"}}').all_value(".+")
-            )
+            .with_variable(_filter("job", series("build_info")).all_value(".+"))
+            .with_variable(_filter("instance", series("build_info", JOB)).all_value(".+"))
         )
         for label in self.filters:
-            board.with_variable(
-                _filter(label, f"{_FILTER_SOURCES[label]}{{{TARGET}}}").all_value(".*")
-            )
+            board.with_variable(_filter(label, _FILTER_SOURCES[label]).all_value(".*"))
         built = board.build()
         # Not `with_panel`, which takes the top left corner for "no position".
         built.panels = [panel.build() for panel in self.panels]

@@ -4,10 +4,9 @@ from obsrt.dashboards import queries as q
 from obsrt.dashboards import shared, thresholds
 from obsrt.dashboards.board import Board
 from obsrt.dashboards.panels import Box, graph
-from obsrt.views.metrics.catalogue import METRICS
 
 _BY = "src, dst"
-_BYTES = q.rate(METRICS["copy_bytes_total"], by=_BY)
+_BYTES = q.rate("copy_bytes_total", by=_BY)
 
 BOARD = Board(
     "copies",
@@ -17,10 +16,7 @@ BOARD = Board(
         shared.lines(
             Box(1, 0, 0, 24, 7),
             "Lines that copy",
-            [
-                ("Bytes", "bytes", METRICS["site_copy_bytes_total"]),
-                ("Copies", "short", METRICS["site_copies_total"]),
-            ],
+            [("Bytes", "bytes", "site_copy_bytes_total"), ("Copies", "short", "site_copies_total")],
             "Only the upload of each batch should repeat. For any other row with a rate, create "
             "the tensor on the device, or move it once before the loop.",
         ),
@@ -31,8 +27,8 @@ BOARD = Board(
             "Copies by cause",
             "ops",
             {
-                "{{cause}}": q.or_zero(q.rate(METRICS["copies_total"], by="cause"), "cause"),
-                **shared.unfiltered(METRICS["all_copies_total"]),
+                "{{cause}}": q.or_zero(q.rate("copies_total", by="cause"), "cause"),
+                **shared.unfiltered("all_copies_total"),
             },
             "The program asked for explicit copies. Implicit ones hide inside other ops, such as "
             "indexing by a CPU mask, and placement ones cover a mistake: remove both kinds.",
@@ -42,8 +38,8 @@ BOARD = Board(
             "Bytes by cause",
             "Bps",
             {
-                "{{cause}}": q.or_zero(q.rate(METRICS["copy_bytes_total"], by="cause"), "cause"),
-                **shared.unfiltered(METRICS["all_copy_bytes_total"]),
+                "{{cause}}": q.or_zero(q.rate("copy_bytes_total", by="cause"), "cause"),
+                **shared.unfiltered("all_copy_bytes_total"),
             },
             "Bytes copied each second. Many bytes by placement usually mean weights that were "
             "left on the CPU: move their module.",
@@ -53,7 +49,7 @@ BOARD = Board(
             Box(7, 8, 22, 8, 8),
             "Mean size of a copy",
             "bytes",
-            {shared.ROUTE: q.ratio(_BYTES, q.rate(METRICS["copies_total"], by=_BY))},
+            {shared.ROUTE: q.ratio(_BYTES, q.rate("copies_total", by=_BY))},
             "Below a few kilobytes, a copy's fixed cost is nearly all of its time. If such "
             "copies are many, join them into one tensor first.",
         ),
@@ -61,7 +57,7 @@ BOARD = Board(
             Box(8, 16, 22, 8, 8),
             "Copy latency",
             "s",
-            shared.quantiles(METRICS["copy_duration_seconds"]),
+            shared.quantiles("copy_duration_seconds"),
             "Host time of one copy, without its wait for earlier work. If uploads take "
             "milliseconds, set pin_memory=True on the loader and upload with non_blocking=True.",
         ),
@@ -70,8 +66,8 @@ BOARD = Board(
             "Syncs by op",
             "ops",
             {
-                "{{op}}": q.or_zero(q.top(q.rate(METRICS["syncs_total"], by="op")), "op"),
-                **shared.unfiltered(METRICS["all_syncs_total"]),
+                "{{op}}": q.or_zero(q.top(q.rate("syncs_total", by="op")), "op"),
+                **shared.unfiltered("all_syncs_total"),
             },
             "Waits each second. More than the step rate is bad. item and is_nonzero come from "
             "reading a value, index from a mask, and to from a blocking copy: see their lines.",
@@ -80,9 +76,7 @@ BOARD = Board(
             Box(10, 8, 30, 8, 8),
             "Time spent waiting",
             "percentunit",
-            shared.selected_and_all(
-                METRICS["sync_wait_seconds_total"], METRICS["all_sync_wait_seconds_total"]
-            ),
+            shared.selected_and_all("sync_wait_seconds_total", "all_sync_wait_seconds_total"),
             "Wall time in syncs, summed over threads and programs. A long wait in few syncs is a "
             "busy GPU, which is good. Many short waits starve it: remove those.",
         ),
@@ -97,7 +91,7 @@ BOARD = Board(
         shared.lines(
             Box(12, 0, 38, 16, 7),
             "Lines that read a download too early",
-            [("Reads", "short", METRICS["early_reads_total"])],
+            [("Reads", "short", "early_reads_total")],
             "A non_blocking download was read with no wait between, so its values may be stale. "
             "Any row is a bug: drop non_blocking=True there, or wait for an event first.",
         ),
@@ -105,7 +99,7 @@ BOARD = Board(
             Box(13, 16, 38, 8, 7),
             "Early reads",
             "ops",
-            shared.unfiltered(METRICS["all_early_reads_total"]),
+            shared.unfiltered("all_early_reads_total"),
             "Reads of an unfinished download, each second. It should stay at zero: if not, fix "
             "the lines beside it. The python probe does not find them.",
         ),

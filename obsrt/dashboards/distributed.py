@@ -4,29 +4,25 @@ from obsrt.dashboards import hangs, rules, thresholds
 from obsrt.dashboards import queries as q
 from obsrt.dashboards.board import Board
 from obsrt.dashboards.panels import Box, Column, graph, stat, table
-from obsrt.views.metrics.catalogue import METRICS
 
 _RUN = 'run=~"$run"'
 _RANKS = f'{_RUN}, rank!=""'
 _RANK = "job, run, instance, rank"
-_STEPS = q.rate(METRICS["step_duration_seconds"], "_count", _RANK, _RANKS)
-_STEP_TIME = q.rate(METRICS["step_duration_seconds"], "_sum", _RANK, _RANKS)
-_WAIT = q.rate(METRICS["collective_wait_seconds_total"], by=_RANK, where=_RANKS)
+_STEPS = q.rate("step_duration_seconds", "_count", _RANK, _RANKS)
+_STEP_TIME = q.rate("step_duration_seconds", "_sum", _RANK, _RANKS)
+_WAIT = q.rate("collective_wait_seconds_total", by=_RANK, where=_RANKS)
 # These two concern a run's other hosts too, so no instance is chosen.
-_UNTIMED = q.risen(
-    f"{METRICS['untimed_collectives_total'].name}{{{q.JOB}, {_RUN}}}", "$__rate_interval"
-)
+_UNTIMED = q.risen(q.series("untimed_collectives_total", q.JOB, _RUN), "$__rate_interval")
 _FLEET = f"{rules.RUN_OP_TIME}{{{q.JOB}, {_RUN}}} and on(job, run) {q.living(q.JOB)}"
 _OWN_WORK = "({} unless on(job, run) {})".format(
     q.ratio(f"clamp_min({_STEP_TIME} - {_WAIT}, 0)", _STEPS), q.unless_ended(_UNTIMED)
 )
 _SLOWEST = f"topk by (job, run) (1, {_OWN_WORK})"
 _GPU = "run, instance, rank, device, UUID, model"
-_GPUS = q.current(METRICS["gpu_info"], _RUN, filtered=False)
+_GPUS = q.current("gpu_info", _RUN, filtered=False)
 _CALL = "run, instance, rank, collective, site, source_file, process_group"
 _AGES, _NUMBERS = (
-    q.current(METRICS[f"collective_in_progress_{amount}"], _RUN)
-    for amount in ("seconds", "sequence")
+    q.current(f"collective_in_progress_{amount}", _RUN) for amount in ("seconds", "sequence")
 )
 _LASTING = q.top(f"max by ({_CALL}) ({_AGES}) >= 1", 200)
 
@@ -51,7 +47,7 @@ BOARD = Board(
             Box(9, 0, 4, 4, 4),
             "Stalled for",
             "s",
-            q.or_zero(f"max({q.current(METRICS['stall_seconds'])})"),
+            q.or_zero(f"max({q.current('stall_seconds')})"),
             "The longest stall that one of the chosen hosts reports. Its log says where it stands.",
             bad=1,
         ),
@@ -105,7 +101,7 @@ BOARD = Board(
             "s",
             {
                 "{{run}} {{collective}}": q.mean(
-                    METRICS["collective_duration_seconds"], "run, collective", _RUN
+                    "collective_duration_seconds", "run, collective", _RUN
                 )
             },
             "The mean, with the wait for other ranks. If it is high and no rank has more own work "
@@ -117,7 +113,7 @@ BOARD = Board(
             "Bps",
             {
                 "{{run}} {{collective}}": q.rate(
-                    METRICS["collective_bytes_total"], by="run, collective", where=_RUN
+                    "collective_bytes_total", by="run, collective", where=_RUN
                 )
             },
             "What all ranks pass in. To send less, accumulate gradients under no_sync or compress "
@@ -129,7 +125,7 @@ BOARD = Board(
             "ops",
             {
                 "{{run}} {{collective}}": q.or_zero(
-                    q.rate(METRICS["untimed_collectives_total"], by="run, collective", where=_RUN),
+                    q.rate("untimed_collectives_total", by="run, collective", where=_RUN),
                     "collective",
                 )
             },

@@ -1,23 +1,18 @@
 """PromQL that says, across a run's hosts, which ranks hold up a collective."""
 
-from obsrt.dashboards.queries import unless_ended
+from obsrt.dashboards.queries import series, unless_ended
 from obsrt.dashboards.thresholds import LONG_WAIT
-from obsrt.views.metrics.catalogue import METRICS
 
 _GROUP = "job, run, process_group"
 _COMMON = 'collective!~"send|recv"'  # which all of a group's ranks number alike
 
 
-def _series(name: str, *matchers: str) -> str:
-    return f"{METRICS[name].name}{{{', '.join(filter(None, matchers))}}}".removesuffix("{}")
-
-
 def _long(*matchers: str) -> str:
-    return unless_ended(f"{_series('collective_in_progress_seconds', *matchers)} > {LONG_WAIT}")
+    return unless_ended(f"{series('collective_in_progress_seconds', *matchers)} > {LONG_WAIT}")
 
 
 def _numbers(where: str) -> str:
-    return f"({_series('collective_in_progress_sequence', where, _COMMON)} and {_long(where)})"
+    return f"({series('collective_in_progress_sequence', where, _COMMON)} and {_long(where)})"
 
 
 def awaited(where: str = "") -> str:
@@ -25,14 +20,14 @@ def awaited(where: str = "") -> str:
 
     If some of those have not entered the collective that is waited in, only they are named.
     """
-    ranks = unless_ended(_series("build_info", where, 'rank!=""'))
-    waiting = _series("collective_in_progress_seconds", where)
+    ranks = unless_ended(series("build_info", where, 'rank!=""'))
+    waiting = series("collective_in_progress_seconds", where)
     outside = (
         f"((max by (job, run, instance, rank) ({ranks}) unless on(job, run, rank) {waiting})"
         f" * on(job, run) group_left() max by (job, run) ({_long(where)}))"
     )
     behind = (
-        f"({outside} and on(job, run, rank) ({_series('collectives_started_total', where)}"
+        f"({outside} and on(job, run, rank) ({series('collectives_started_total', where)}"
         f" < on({_GROUP}) group_left() max by ({_GROUP}) ({_numbers(where)})))"
     )
     return f"({behind} or on(job, run) {outside})"

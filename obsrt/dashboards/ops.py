@@ -4,11 +4,10 @@ from obsrt.dashboards import queries as q
 from obsrt.dashboards import shared
 from obsrt.dashboards.board import Board
 from obsrt.dashboards.panels import Box, Column, graph, heatmap, table
-from obsrt.views.metrics.catalogue import METRICS
 
 _BY = "op, device"
 _OP = "{{op}} {{device}}"
-_TIME = q.rate(METRICS["op_duration_seconds"], "_sum", _BY)
+_TIME = q.rate("op_duration_seconds", "_sum", _BY)
 # Not the pooled total: `rate` extrapolates each young series apart, so shares would miss 100%.
 _SHARE = f"{_TIME} / on() group_left() (sum({_TIME}) > 0)"
 
@@ -21,7 +20,7 @@ BOARD = Board(
         heatmap(
             Box(2, 12, 0, 12, 8),
             "Latency distribution",
-            q.rate(METRICS["op_duration_seconds"], "_bucket", "le"),
+            q.rate("op_duration_seconds", "_bucket", "le"),
             "Ops each second, by host time. A band that moves up is a slowdown, and a separate "
             "band at the top is usually a sync. Narrow the op filter to find its owner.",
         ),
@@ -37,7 +36,7 @@ BOARD = Board(
             Box(4, 12, 8, 12, 8),
             "Slowest ops, p99",
             "s",
-            {_OP: q.top(q.quantile(0.99, METRICS["op_duration_seconds"], _BY))},
+            {_OP: q.top(q.quantile(0.99, "op_duration_seconds", _BY))},
             "The ten highest 99th percentiles. A jump in one op points to larger inputs or a new "
             "sync; a jump in all of them points to a busy host, so check its CPU limits.",
         ),
@@ -47,17 +46,13 @@ BOARD = Board(
             _BY,
             [
                 Column(
-                    "Host time",
-                    "s",
-                    q.or_zero(q.total(METRICS["op_duration_seconds"], "_sum", _BY), "op"),
+                    "Host time", "s", q.or_zero(q.total("op_duration_seconds", "_sum", _BY), "op")
                 ),
                 Column(
-                    "Calls",
-                    "short",
-                    q.or_zero(q.total(METRICS["op_duration_seconds"], "_count", _BY), "op"),
+                    "Calls", "short", q.or_zero(q.total("op_duration_seconds", "_count", _BY), "op")
                 ),
-                Column("Mean now", "s", q.mean(METRICS["op_duration_seconds"], _BY)),
-                Column("p99 now", "s", q.quantile(0.99, METRICS["op_duration_seconds"], _BY)),
+                Column("Mean now", "s", q.mean("op_duration_seconds", _BY)),
+                Column("p99 now", "s", q.quantile(0.99, "op_duration_seconds", _BY)),
             ],
             "Totals run from the program's start. Very many calls of a few microseconds mean "
             "that Python is the limit: batch the work, or compile the model.",
@@ -66,7 +61,7 @@ BOARD = Board(
             Box(8, 0, 34, 12, 8),
             "Time on the device",
             "s",
-            {_OP: q.top(q.mean(METRICS["op_device_duration_seconds"], _BY))},
+            {_OP: q.top(q.mean("op_device_duration_seconds", _BY))},
             "The ten highest means, from a sample of the ops. If even these are below their host "
             "time, the GPU is waiting for Python: use larger batches, or compile the model.",
         ),
@@ -75,10 +70,8 @@ BOARD = Board(
             "Ops queued on executors",
             "short",
             {
-                "now": f"sum({q.current(METRICS['executor_queue_depth'])})",
-                "waiting, on average": q.or_zero(
-                    q.rate(METRICS["executor_queue_wait_seconds"], "_sum")
-                ),
+                "now": f"sum({q.current('executor_queue_depth')})",
+                "waiting, on average": q.or_zero(q.rate("executor_queue_wait_seconds", "_sum")),
             },
             "For contexts with async execution. A queue that stays at its capacity blocks the "
             "caller: spread independent work over more executors.",
@@ -87,8 +80,8 @@ BOARD = Board(
             Box(6, 0, 26, 12, 8),
             "Failed ops",
             "ops",
-            shared.selected_and_all(METRICS["op_errors_total"], METRICS["all_op_errors_total"])
-            | {"out of memory": q.or_zero(q.rate(METRICS["out_of_memory_errors_total"]))},
+            shared.selected_and_all("op_errors_total", "all_op_errors_total")
+            | {"out of memory": q.or_zero(q.rate("out_of_memory_errors_total"))},
             "Ops that raised, each second. A steady rate means that the program catches and "
             "retries, often after running out of memory: find the op in the table.",
         ),
@@ -96,13 +89,7 @@ BOARD = Board(
             Box(7, 12, 26, 12, 8),
             "Ops that failed",
             _BY,
-            [
-                Column(
-                    "Failures",
-                    "short",
-                    q.or_zero(q.total(METRICS["op_errors_total"], by=_BY), "op"),
-                )
-            ],
+            [Column("Failures", "short", q.or_zero(q.total("op_errors_total", by=_BY), "op"))],
             "Failures since the program started. For a count that grows, read the program's log, "
             "or open Placement if the cause is mixed devices.",
         ),

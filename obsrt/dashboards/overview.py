@@ -5,9 +5,8 @@ from obsrt.dashboards import queries as q
 from obsrt.dashboards import rules, shared, thresholds
 from obsrt.dashboards.board import Board
 from obsrt.dashboards.panels import Box, Column, Mark, graph, stat, table
-from obsrt.views.metrics.catalogue import METRICS
 
-_WAITING = q.rate(METRICS["data_wait_seconds_total"], by="instance, run, rank")
+_WAITING = q.rate("data_wait_seconds_total", by="instance, run, rank")
 _BUILD = "instance, run, probe, version, torch"
 # A launcher is no program of its own beside its ranks.
 _PROGRAMS = "({} or on(job, instance) {})".format(q.living(f'{q.TARGET}, rank!=""'), q.living())
@@ -22,7 +21,7 @@ def _fullest(states: str) -> str:
 
 
 _DROPPED = (
-    f"(sum by ({q.PROCESS}) ({q.current(METRICS['dropped_total'])}) "
+    f"(sum by ({q.PROCESS}) ({q.current('dropped_total')}) "
     f"or 0 * sum by ({q.PROCESS}) ({q.living()}))"
 )
 
@@ -49,7 +48,7 @@ BOARD = Board(
             Box(11, 3, 0, 3, 3),
             "Step time",
             "s",
-            q.mean(METRICS["pooled_step_duration_seconds"]),
+            q.mean("pooled_step_duration_seconds"),
             "The mean step. If it is not measured, the run has stalled or has no optimizer: a "
             "server marks its steps with obsrt.step().",
         ),
@@ -66,7 +65,7 @@ BOARD = Board(
             Box(13, 10, 0, 4, 3),
             "Placement warnings",
             "short",
-            q.or_zero(f"sum({q.current(METRICS['placement_warnings_total'])})"),
+            q.or_zero(f"sum({q.current('placement_warnings_total')})"),
             "Warnings since the program started. Any is a bug: its line is in the table below.",
             bad=1,
         ),
@@ -74,7 +73,7 @@ BOARD = Board(
             Box(14, 14, 0, 4, 3),
             "Placement errors",
             "short",
-            q.or_zero(f"sum({q.current(METRICS['placement_errors_total'])})"),
+            q.or_zero(f"sum({q.current('placement_errors_total')})"),
             "Ops refused for mixed devices since the program started. Any is a bug: open "
             "Placement for its line.",
             bad=1,
@@ -83,7 +82,7 @@ BOARD = Board(
             Box(15, 18, 0, 3, 3),
             "Failed ops",
             "short",
-            q.or_zero(f"sum({q.current(METRICS['op_errors_total'])})"),
+            q.or_zero(f"sum({q.current('op_errors_total')})"),
             "Ops that raised since the program started. A few may be a library's own probing; if "
             "the number grows, open Ops to see which.",
         ),
@@ -102,7 +101,7 @@ BOARD = Board(
             Box(55, 0, 9, 6, 6),
             "Ops per second",
             "ops",
-            {"ops": q.or_zero(q.rate(METRICS["op_duration_seconds"], "_count"))},
+            {"ops": q.or_zero(q.rate("op_duration_seconds", "_count"))},
             "Ops that the program and autograd call. A fall to zero is a stall: look at the "
             "program's stack. A dip is often a slow input pipeline or a checkpoint.",
         ),
@@ -111,8 +110,8 @@ BOARD = Board(
             "Step time",
             "s",
             {
-                "mean": q.mean(METRICS["pooled_step_duration_seconds"]),
-                "p90": q.quantile(0.9, METRICS["pooled_step_duration_seconds"]),
+                "mean": q.mean("pooled_step_duration_seconds"),
+                "p90": q.quantile(0.9, "pooled_step_duration_seconds"),
             },
             "Time from one step to the next. If it rises, see which of the other panels rose "
             "with it. A p90 far above the mean points to periodic logging or saving.",
@@ -137,7 +136,7 @@ BOARD = Board(
             Box(18, 18, 14, 6, 6),
             "Syncs per second",
             "ops",
-            {"syncs": q.or_zero(q.rate(METRICS["syncs_total"]))},
+            {"syncs": q.or_zero(q.rate("syncs_total"))},
             "Times that the host waited for a device. More than the step rate means that each "
             "step stalls: fix the top of the lines that wait.",
         ),
@@ -160,19 +159,13 @@ BOARD = Board(
             _BUILD,
             [
                 Column(
-                    "Folded events",
-                    "short",
-                    _each_program("sum", q.current(METRICS["folded_events_total"])),
+                    "Folded events", "short", _each_program("sum", q.current("folded_events_total"))
                 ),
-                Column(
-                    "Dropped records",
-                    "short",
-                    _each_program("sum", _DROPPED),
-                ),
+                Column("Dropped records", "short", _each_program("sum", _DROPPED)),
                 Column(
                     "Time in obsrt, worst rank",
                     "percentunit",
-                    _each_program("max", q.rate(METRICS["overhead_seconds_total"], by=q.PROCESS)),
+                    _each_program("max", q.rate("overhead_seconds_total", by=q.PROCESS)),
                 ),
             ],
             "The python probe slows a program down: install a compiler and run obsrt build. "

@@ -4,9 +4,8 @@ from obsrt.dashboards import queries as q
 from obsrt.dashboards import shared
 from obsrt.dashboards.board import Board
 from obsrt.dashboards.panels import Box, graph
-from obsrt.views.metrics.catalogue import METRICS
 
-_PLACED = q.rate(METRICS["copy_bytes_total"], by="src, dst", where='cause="placement"')
+_PLACED = q.rate("copy_bytes_total", by="src, dst", where='cause="placement"')
 
 BOARD = Board(
     "placement",
@@ -17,7 +16,7 @@ BOARD = Board(
         shared.lines(
             Box(2, 0, 8, 24, 6),
             "Lines with placement errors",
-            [("Errors", "short", METRICS["placement_errors_total"])],
+            [("Errors", "short", "placement_errors_total")],
             "Each row is a line whose op was refused. Move the input from src to dst, or run "
             "with --policy warn to go on and list every such line.",
         ),
@@ -26,9 +25,7 @@ BOARD = Board(
             Box(4, 8, 14, 8, 8),
             "Placement errors",
             "ops",
-            shared.selected_and_all(
-                METRICS["placement_errors_total"], METRICS["all_placement_errors_total"]
-            ),
+            shared.selected_and_all("placement_errors_total", "all_placement_errors_total"),
             "Ops refused each second. In a server, each is probably a failed request: fix the "
             "lines in the table. An error that ends a program may come after its last scrape.",
         ),

@@ -1,17 +1,25 @@
 """PromQL for the panels, built from the catalogue and filtered by the dashboard's variables.
 
+A metric goes by its name without the prefix, and one that the catalogue lacks is an error.
 Gauges and rates are of living programs only. Totals also cover those that have ended.
 """
 
-from obsrt.views.metrics.catalogue import METRICS, Metric
+from obsrt.views.metrics.catalogue import METRICS
 
 JOB = 'job=~"$job"'
 TARGET = f'{JOB}, instance=~"$instance"'
 PROCESS = "job, instance, run, rank"
-_ENDS = f"{METRICS['end_time_seconds'].name}{{{JOB}}}"
 
 
-def unless_ended(expression: str, ends: str = METRICS["end_time_seconds"].name) -> str:
+def series(metric: str, *matchers: str, suffix: str = "") -> str:
+    selector = f"{METRICS[metric].name}{suffix}{{{', '.join(filter(None, matchers))}}}"
+    return selector.removesuffix("{}")
+
+
+_ENDS = series("end_time_seconds", JOB)
+
+
+def unless_ended(expression: str, ends: str = series("end_time_seconds")) -> str:
     """Leaves out a job's last figures, which a Pushgateway goes on serving.
 
     Without `honor_labels` they have the gateway's job and instance, where no living program is.
@@ -22,15 +30,14 @@ def unless_ended(expression: str, ends: str = METRICS["end_time_seconds"].name) 
 def unless_ended_before(expression: str, seconds: str) -> str:
     """Leaves out the last figures of a host whose latest job ended over `seconds` ago."""
     host = "job, instance, exported_instance"
-    long_ago = f"max by ({host}) ({METRICS['end_time_seconds'].name}) < time() - {seconds}"
+    long_ago = f"max by ({host}) ({series('end_time_seconds')}) < time() - {seconds}"
     return f"(({expression}) unless on({host}) ({long_ago}))"
 
 
 def scraped_within(window: str) -> str:
     """The programs that were scraped while they lived."""
     seen, ends = (
-        f"last_over_time({each.name}[{window}])"
-        for each in (METRICS["build_info"], METRICS["end_time_seconds"])
+        f"last_over_time({series(each)}[{window}])" for each in ("build_info", "end_time_seconds")
     )
     return unless_ended(seen, ends)
 
@@ -43,18 +50,17 @@ def risen(counter: str, window: str) -> str:
 
 def living(matchers: str = TARGET) -> str:
     """A series for each rank or program that answers its scrapes."""
-    return unless_ended(f"{METRICS['build_info'].name}{{{matchers}}}", _ENDS)
+    return unless_ended(series("build_info", matchers), _ENDS)
 
 
-def _selected(metric: Metric, suffix: str, over: str, *where: str, filtered: bool = True) -> str:
+def _selected(metric: str, suffix: str, over: str, *where: str, filtered: bool = True) -> str:
     """The series that the variables select, each put through the template `over`."""
-    matchers = [TARGET, *filter(None, where)]
-    filters = [label for label in ("device", "op") if filtered and label in metric.labels]
-    matchers += [f'{label}=~"${label}"' for label in filters]
+    labels = METRICS[metric].labels
+    filters = [f'{each}=~"${each}"' for each in ("device", "op") if filtered and each in labels]
     # A transfer concerns the devices at both of its ends.
-    ends = [[f'{end}=~"$device"'] for end in ("src", "dst") if end in metric.labels] or [[]]
+    ends = [f'{end}=~"$device"' for end in ("src", "dst") if end in labels] or [""]
     return " or ".join(
-        over.format(f"{metric.name}{suffix}{{{', '.join(matchers + end)}}}") for end in ends
+        over.format(series(metric, TARGET, *where, *filters, end, suffix=suffix)) for end in ends
     )
 
 
@@ -62,16 +68,16 @@ def _sum(expression: str, by: str) -> str:
     return f"sum by ({by}) ({expression})" if by else f"sum({expression})"
 
 
-def current(metric: Metric, where: str = "", *, filtered: bool = True) -> str:
+def current(metric: str, where: str = "", *, filtered: bool = True) -> str:
     return unless_ended(_selected(metric, "", "{}", where, filtered=filtered), _ENDS)
 
 
-def rate(metric: Metric, suffix: str = "", by: str = "", where: str = "") -> str:
+def rate(metric: str, suffix: str = "", by: str = "", where: str = "") -> str:
     sources = [(metric, "")]
-    if metric is METRICS["op_duration_seconds"] and by in ("", "le"):
+    if metric == "op_duration_seconds" and by in ("", "le"):
         # A fleet has millions of op series, so they are read only once a filter is set. All is
         # `.*`, which alone matches a label that a series lacks.
-        sources = [(METRICS["pooled_op_duration_seconds"], 'device=~"$device", op=~"$op"')]
+        sources = [("pooled_op_duration_seconds", 'device=~"$device", op=~"$op"')]
         sources += [(metric, f'absent!~"${label}"') for label in ("device", "op")]
     over = "rate({}[$__rate_interval])"
     rates = (_selected(source, suffix, over, only, where) for source, only in sources)
@@ -79,7 +85,7 @@ def rate(metric: Metric, suffix: str = "", by: str = "", where: str = "") -> str
     return _sum(f"({' or '.join(rates)}) and on(job, instance) {living()}", by)
 
 
-def total(metric: Metric, suffix: str = "", by: str = "", where: str = "") -> str:
+def total(metric: str, suffix: str = "", by: str = "", where: str = "") -> str:
     """The count since the program started, which unlike `increase` includes a series' first jump.
 
     It stays while the program's end is in the time range, so the line that ended it can be found.
@@ -104,11 +110,11 @@ def parts_over(parts: str, whole: str) -> str:
     return f"{parts} / on() group_left() ({whole} > 0)"
 
 
-def mean(metric: Metric, by: str = "", where: str = "") -> str:
+def mean(metric: str, by: str = "", where: str = "") -> str:
     return ratio(rate(metric, "_sum", by, where), rate(metric, "_count", by, where))
 
 
-def quantile(share: float, metric: Metric, by: str = "") -> str:
+def quantile(share: float, metric: str, by: str = "") -> str:
     # The comparison drops the NaN of a window with no events.
     buckets = rate(metric, "_bucket", f"le, {by}" if by else "le")
     return f"histogram_quantile({share}, {buckets}) >= 0"

@@ -4,13 +4,18 @@ from typing import Any
 
 from obsrt.dashboards import hangs
 from obsrt.dashboards import thresholds as limit
-from obsrt.dashboards.queries import risen, scraped_within, unless_ended, unless_ended_before
-from obsrt.views.metrics.catalogue import METRICS, Metric
+from obsrt.dashboards.queries import (
+    risen,
+    scraped_within,
+    series,
+    unless_ended,
+    unless_ended_before,
+)
 
 Rule = dict[str, Any]
 
-_OPS = METRICS["op_duration_seconds"].name
-_STEPS = METRICS["step_duration_seconds"].name
+_OPS = series("op_duration_seconds")
+_STEPS = series("step_duration_seconds")
 
 OP_RATE = "instance:obsrt_ops:rate5m"
 OP_TIME = "instance_op_device:obsrt_op_seconds:rate5m"
@@ -33,9 +38,7 @@ def memory_share(states: str, *matchers: str) -> str:
     """The largest of `states` over the device's total."""
 
     def memory(state: str) -> str:
-        return "{}{{{}}}".format(
-            METRICS["device_memory_bytes"].name, ", ".join([*matchers, f'state=~"{state}"'])
-        )
+        return series("device_memory_bytes", *matchers, f'state=~"{state}"')
 
     return f"max without (state) ({memory(states)}) / ignoring(state) {memory('total')}"
 
@@ -55,9 +58,9 @@ def _mean(window: str) -> str:
     return f"rate({_OPS}_sum{window}) / (rate({_OPS}_count{window}) > 0)"
 
 
-def _lately(metric: Metric) -> str:
+def _lately(metric: str) -> str:
     """A fault is worth telling also if its job has just ended, but not whenever it is seen anew."""
-    return unless_ended_before(risen(metric.name, f"{limit.RECENT}s"), str(limit.RECENT))
+    return unless_ended_before(risen(series(metric), f"{limit.RECENT}s"), str(limit.RECENT))
 
 
 def _alert(name: str, expression: str, wait: str, severity: str, summary: str, text: str) -> Rule:
@@ -75,7 +78,7 @@ def _alert(name: str, expression: str, wait: str, severity: str, summary: str, t
     }
 
 
-_UNTIMED = unless_ended(risen(METRICS["untimed_collectives_total"].name, "5m"))
+_UNTIMED = unless_ended(risen(series("untimed_collectives_total"), "5m"))
 
 # What is read from the exporter leaves out ended jobs, and so does all that is derived from it.
 RECORDS = {
@@ -83,7 +86,7 @@ RECORDS = {
     OP_TIME: unless_ended(f"rate({_OPS}_sum[5m])"),
     OP_MEAN: unless_ended(_mean("[5m]")),
     COPY_SHARE: unless_ended(
-        f"sum without (src, dst) (rate({METRICS['copy_duration_seconds'].name}_sum[5m]))"
+        f"sum without (src, dst) (rate({series('copy_duration_seconds')}_sum[5m]))"
         f" / (rate({_STEPS}_sum[5m]) > 0)"
     ),
     MEMORY_SHARE: unless_ended(memory_share(IN_USE)),
@@ -94,7 +97,7 @@ RECORDS = {
     RUN_OP_TIME: f"sum by (job, run, op) ({OP_TIME})",
     FLEET_OP_TIME: f"sum by (job, op) ({RUN_OP_TIME})",
     STEP_MEAN: unless_ended(f"rate({_STEPS}_sum[5m]) / (rate({_STEPS}_count[5m]) > 0)"),
-    OWN_WORK: f"clamp_min({STEP_MEAN} - rate({METRICS['collective_wait_seconds_total'].name}[5m])"
+    OWN_WORK: f"clamp_min({STEP_MEAN} - rate({series('collective_wait_seconds_total')}[5m])"
     f" / rate({_STEPS}_count[5m]), 0) unless on(job, run) {_UNTIMED}",
 }
 
@@ -107,7 +110,7 @@ ALERTS = [
     # A placement fault is an event, not a noisy level, so these two do not wait.
     _alert(
         "ObsrtPlacementWarning",
-        _lately(METRICS["placement_warnings_total"]),
+        _lately("placement_warnings_total"),
         "0s",
         "warning",
         "A line copies its input to another device.",
@@ -115,7 +118,7 @@ ALERTS = [
     ),
     _alert(
         "ObsrtPlacementError",
-        _lately(METRICS["placement_errors_total"]),
+        _lately("placement_errors_total"),
         "0s",
         "critical",
         "An op was refused for mixed devices.",
@@ -150,7 +153,7 @@ ALERTS = [
     # Only its own hub can tell a rank that is stuck from one that evaluates or compiles.
     _alert(
         "ObsrtRankStuck",
-        f"{hangs.awaited()} and on(job, instance) {METRICS['stall_seconds'].name}",
+        f"{hangs.awaited()} and on(job, instance) {series('stall_seconds')}",
         "1m",
         "critical",
         "The other ranks wait for one that makes no progress.",

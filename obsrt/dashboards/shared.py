@@ -2,27 +2,27 @@
 
 from obsrt.dashboards import queries as q
 from obsrt.dashboards.panels import Box, Column, Panel, graph, table
-from obsrt.views.metrics.catalogue import METRICS, Metric
+from obsrt.views.metrics.catalogue import METRICS
 
 ROUTE = "{{src}} → {{dst}}"
 
 
-def quantiles(metric: Metric) -> dict[str, str]:
+def quantiles(metric: str) -> dict[str, str]:
     shares = {"p50": 0.5, "p90": 0.9, "p99": 0.99}
     return {name: q.quantile(share, metric) for name, share in shares.items()}
 
 
-def unfiltered(total: Metric) -> dict[str, str]:
+def unfiltered(total: str) -> dict[str, str]:
     """The line of a total that starts at zero, which shows an event that comes only once."""
     return {"all ops and devices": q.rate(total)}
 
 
-def selected_and_all(metric: Metric, total: Metric) -> dict[str, str]:
+def selected_and_all(metric: str, total: str) -> dict[str, str]:
     return {"selected": q.or_zero(q.rate(metric)), **unfiltered(total)}
 
 
 def _time_shares(box: Box, label: str, advice: str) -> Panel:
-    time = METRICS["step_time_seconds_total"]
+    time = "step_time_seconds_total"
     shares = {f"{{{{{label}}}}}": q.parts_over(q.rate(time, by=label), q.rate(time))}
     advice += " With no steps, it is of wall time. The python probe does not measure it."
     return graph(box, f"Share of time by {label}", "percentunit", shares, advice, stacked=True)
@@ -51,7 +51,7 @@ def op_latency(box: Box) -> Panel:
         box,
         "Op latency",
         "s",
-        quantiles(METRICS["op_duration_seconds"]),
+        quantiles("op_duration_seconds"),
         "Host time of one op. On a GPU that is the time to launch it, so a p99 of milliseconds "
         "means that some op waits for the device. Find it under Ops, or under Copies and syncs.",
     )
@@ -62,7 +62,7 @@ def copies_by_direction(box: Box) -> Panel:
         box,
         "Copies by direction",
         "ops",
-        {ROUTE: q.or_zero(q.rate(METRICS["copies_total"], by="src, dst"), "src")},
+        {ROUTE: q.or_zero(q.rate("copies_total", by="src, dst"), "src")},
         "Copies each second. A healthy loop uploads a few tensors each step and seldom downloads. "
         "If both directions are busy, look for a round trip in the lines that copy.",
     )
@@ -73,7 +73,7 @@ def copy_bandwidth(box: Box) -> Panel:
         box,
         "Copy bandwidth",
         "Bps",
-        {ROUTE: q.or_zero(q.rate(METRICS["copy_bytes_total"], by="src, dst"), "src")},
+        {ROUTE: q.or_zero(q.rate("copy_bytes_total", by="src, dst"), "src")},
         "Bytes copied for each second of wall time. Much more than the size of a batch times the "
         "step rate means that other tensors travel too: find them in the lines that copy.",
         sort=False,
@@ -85,23 +85,21 @@ def placement_warnings(box: Box) -> Panel:
         box,
         "Placement warnings",
         "ops",
-        selected_and_all(
-            METRICS["placement_warnings_total"], METRICS["all_placement_warnings_total"]
-        ),
+        selected_and_all("placement_warnings_total", "all_placement_warnings_total"),
         "Inputs that the warn policy copied each second; only the second line shows a warning "
         "that comes once. Anything above zero is a bug: fix the lines in the table.",
     )
 
 
 def copy_share() -> str:
-    copying = q.or_zero(q.rate(METRICS["copy_duration_seconds"], "_sum"))
-    return q.ratio(f"({copying})", q.rate(METRICS["step_duration_seconds"], "_sum"))
+    copying = q.or_zero(q.rate("copy_duration_seconds", "_sum"))
+    return q.ratio(f"({copying})", q.rate("step_duration_seconds", "_sum"))
 
 
-def lines(box: Box, title: str, amounts: list[tuple[str, str, Metric]], advice: str) -> Panel:
+def lines(box: Box, title: str, amounts: list[tuple[str, str, str]], advice: str) -> Panel:
     """A table of source lines, with each amount's total and the rate of the last."""
     counted = amounts[-1][2]
-    by = ", ".join(dict.fromkeys(["site", "source_file", *counted.labels]))
+    by = ", ".join(dict.fromkeys(["site", "source_file", *METRICS[counted].labels]))
     columns = [
         Column(name, unit, q.or_zero(q.total(metric, by=by), "site"))
         for name, unit, metric in amounts
@@ -116,7 +114,7 @@ def warning_lines(box: Box) -> Panel:
     return lines(
         box,
         "Lines with placement warnings",
-        [("Warnings", "short", METRICS["placement_warnings_total"])],
+        [("Warnings", "short", "placement_warnings_total")],
         "Each row is a line whose input was on src while its op ran on dst, and is a bug. Move "
         "that tensor where it is made. The program's log names the argument.",
     )
@@ -126,10 +124,7 @@ def sync_lines(box: Box) -> Panel:
     return lines(
         box,
         "Lines that wait for a device",
-        [
-            ("Waited", "s", METRICS["sync_wait_seconds_total"]),
-            ("Syncs", "short", METRICS["syncs_total"]),
-        ],
+        [("Waited", "s", "sync_wait_seconds_total"), ("Syncs", "short", "syncs_total")],
         "A line that syncs on every step leaves the device idle afterwards: keep its value on "
         "the device and read it less often. Most of the wait is work that had to be done anyway.",
     )
