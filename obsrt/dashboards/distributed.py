@@ -18,6 +18,7 @@ _OWN_WORK = "({} unless on(job, run) {})".format(
     q.ratio(f"clamp_min({_STEP_TIME} - {_WAIT}, 0)", _STEPS), q.unless_ended(_UNTIMED)
 )
 _SLOWEST = f"topk by (job, run) (1, {_OWN_WORK})"
+_KIND, _BY_KIND = "{{run}} {{collective}}", "run, collective"
 _GPU = "run, instance, rank, device, UUID, model"
 _GPUS = q.current("gpu_info", _RUN, filtered=False)
 _CALL = "run, instance, rank, collective, site, source_file, process_group"
@@ -99,11 +100,7 @@ BOARD = Board(
             Box(4, 0, 22, 8, 8),
             "Collective latency",
             "s",
-            {
-                "{{run}} {{collective}}": q.mean(
-                    "collective_duration_seconds", "run, collective", _RUN
-                )
-            },
+            {_KIND: q.mean("collective_duration_seconds", _BY_KIND, _RUN)},
             "The mean, with the wait for other ranks. If it is high and no rank has more own work "
             "than the rest, the network is slow.",
         ),
@@ -111,11 +108,7 @@ BOARD = Board(
             Box(5, 8, 22, 8, 8),
             "Collective bytes",
             "Bps",
-            {
-                "{{run}} {{collective}}": q.rate(
-                    "collective_bytes_total", by="run, collective", where=_RUN
-                )
-            },
+            {_KIND: q.rate("collective_bytes_total", by=_BY_KIND, where=_RUN)},
             "What all ranks pass in. To send less, accumulate gradients under no_sync or compress "
             "them.",
         ),
@@ -124,9 +117,8 @@ BOARD = Board(
             "Collectives not timed",
             "ops",
             {
-                "{{run}} {{collective}}": q.or_zero(
-                    q.rate("untimed_collectives_total", by="run, collective", where=_RUN),
-                    "collective",
+                _KIND: q.or_zero(
+                    q.rate("untimed_collectives_total", by=_BY_KIND, where=_RUN), "collective"
                 )
             },
             "Collectives whose time could not be measured. Their wait would pass for own work, so "

@@ -9,7 +9,7 @@ _BY = "op, device"
 _OP = "{{op}} {{device}}"
 _TIME = q.rate("op_duration_seconds", "_sum", _BY)
 # Not the pooled total: `rate` extrapolates each young series apart, so shares would miss 100%.
-_SHARE = f"{_TIME} / on() group_left() (sum({_TIME}) > 0)"
+_SHARE = q.parts_over(_TIME, f"sum({_TIME})")
 
 BOARD = Board(
     "ops",

@@ -1,5 +1,7 @@
 """Panels that the overview shares with a detail dashboard."""
 
+from functools import partial
+
 from obsrt.dashboards import queries as q
 from obsrt.dashboards.panels import Box, Column, Panel, graph, table
 from obsrt.views.metrics.catalogue import METRICS
@@ -28,69 +30,6 @@ def _time_shares(box: Box, label: str, advice: str) -> Panel:
     return graph(box, f"Share of time by {label}", "percentunit", shares, advice, stacked=True)
 
 
-def time_by_phase(box: Box) -> Panel:
-    return _time_shares(
-        box,
-        "phase",
-        "Where step time goes. If data is wide, the loader is slow; if other is, code outside "
-        "the model is, and the program's report names the lines.",
-    )
-
-
-def time_by_activity(box: Box) -> Panel:
-    return _time_shares(
-        box,
-        "activity",
-        "What the host does in a step. All but ops is worth a look; python is time outside any "
-        "op, sleep included.",
-    )
-
-
-def op_latency(box: Box) -> Panel:
-    return graph(
-        box,
-        "Op latency",
-        "s",
-        quantiles("op_duration_seconds"),
-        "Host time of one op. On a GPU that is the time to launch it, so a p99 of milliseconds "
-        "means that some op waits for the device. Find it under Ops, or under Copies and syncs.",
-    )
-
-
-def copies_by_direction(box: Box) -> Panel:
-    return graph(
-        box,
-        "Copies by direction",
-        "ops",
-        {ROUTE: q.or_zero(q.rate("copies_total", by="src, dst"), "src")},
-        "Copies each second. A healthy loop uploads a few tensors each step and seldom downloads. "
-        "If both directions are busy, look for a round trip in the lines that copy.",
-    )
-
-
-def copy_bandwidth(box: Box) -> Panel:
-    return graph(
-        box,
-        "Copy bandwidth",
-        "Bps",
-        {ROUTE: q.or_zero(q.rate("copy_bytes_total", by="src, dst"), "src")},
-        "Bytes copied for each second of wall time. Much more than the size of a batch times the "
-        "step rate means that other tensors travel too: find them in the lines that copy.",
-        sort=False,
-    )
-
-
-def placement_warnings(box: Box) -> Panel:
-    return graph(
-        box,
-        "Placement warnings",
-        "ops",
-        selected_and_all("placement_warnings_total", "all_placement_warnings_total"),
-        "Inputs that the warn policy copied each second; only the second line shows a warning "
-        "that comes once. Anything above zero is a bug: fix the lines in the table.",
-    )
-
-
 def copy_share() -> str:
     copying = q.or_zero(q.rate("copy_duration_seconds", "_sum"))
     return q.ratio(f"({copying})", q.rate("step_duration_seconds", "_sum"))
@@ -110,21 +49,70 @@ def lines(box: Box, title: str, amounts: list[tuple[str, str, str]], advice: str
     return table(box, title, by, columns, f"{advice} Totals run from the program's start.")
 
 
-def warning_lines(box: Box) -> Panel:
-    return lines(
-        box,
-        "Lines with placement warnings",
-        [("Warnings", "short", "placement_warnings_total")],
-        "Each row is a line whose input was on src while its op ran on dst, and is a bug. Move "
-        "that tensor where it is made. The program's log names the argument.",
-    )
+# Each of these takes its box.
+time_by_phase = partial(
+    _time_shares,
+    label="phase",
+    advice="Where step time goes. If data is wide, the loader is slow; if other is, code outside "
+    "the model is, and the program's report names the lines.",
+)
 
+time_by_activity = partial(
+    _time_shares,
+    label="activity",
+    advice="What the host does in a step. All but ops is worth a look; python is time outside any "
+    "op, sleep included.",
+)
 
-def sync_lines(box: Box) -> Panel:
-    return lines(
-        box,
-        "Lines that wait for a device",
-        [("Waited", "s", "sync_wait_seconds_total"), ("Syncs", "short", "syncs_total")],
-        "A line that syncs on every step leaves the device idle afterwards: keep its value on "
-        "the device and read it less often. Most of the wait is work that had to be done anyway.",
-    )
+op_latency = partial(
+    graph,
+    title="Op latency",
+    unit="s",
+    lines=quantiles("op_duration_seconds"),
+    advice="Host time of one op. On a GPU that is the time to launch it, so a p99 of milliseconds "
+    "means that some op waits for the device. Find it under Ops, or under Copies and syncs.",
+)
+
+copies_by_direction = partial(
+    graph,
+    title="Copies by direction",
+    unit="ops",
+    lines={ROUTE: q.or_zero(q.rate("copies_total", by="src, dst"), "src")},
+    advice="Copies each second. A healthy loop uploads a few tensors each step and seldom "
+    "downloads. If both directions are busy, look for a round trip in the lines that copy.",
+)
+
+copy_bandwidth = partial(
+    graph,
+    title="Copy bandwidth",
+    unit="Bps",
+    lines={ROUTE: q.or_zero(q.rate("copy_bytes_total", by="src, dst"), "src")},
+    advice="Bytes copied for each second of wall time. Much more than the size of a batch times "
+    "the step rate means that other tensors travel too: find them in the lines that copy.",
+    sort=False,
+)
+
+placement_warnings = partial(
+    graph,
+    title="Placement warnings",
+    unit="ops",
+    lines=selected_and_all("placement_warnings_total", "all_placement_warnings_total"),
+    advice="Inputs that the warn policy copied each second; only the second line shows a warning "
+    "that comes once. Anything above zero is a bug: fix the lines in the table.",
+)
+
+warning_lines = partial(
+    lines,
+    title="Lines with placement warnings",
+    amounts=[("Warnings", "short", "placement_warnings_total")],
+    advice="Each row is a line whose input was on src while its op ran on dst, and is a bug. Move "
+    "that tensor where it is made. The program's log names the argument.",
+)
+
+sync_lines = partial(
+    lines,
+    title="Lines that wait for a device",
+    amounts=[("Waited", "s", "sync_wait_seconds_total"), ("Syncs", "short", "syncs_total")],
+    advice="A line that syncs on every step leaves the device idle afterwards: keep its value on "
+    "the device and read it less often. Most of the wait is work that had to be done anyway.",
+)
