@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, fields
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from obsrt.base.errors import ObsrtError
+from obsrt.base.errors import ConfigError, ObsrtError
 from obsrt.base.text import nearest, printable, scheme_of
 
 POLICIES = ("explicit", "warn", "silent", "silent_for_int32")
@@ -330,6 +330,14 @@ DECLARATIONS = {
     for item in fields(Settings)
     if item.metadata
 }
+
+
+def parse_option(name: str, value: object, like: str | None = None) -> Any:
+    """An argument of the API, as the setting of its name takes it, or the one that it is `like`."""
+    try:
+        return DECLARATIONS[like or name].parse(str(value))
+    except ValueError as error:
+        raise ConfigError(f"{name} cannot be {value!r}: {error}") from None
 
 
 def as_text(value: object) -> str:

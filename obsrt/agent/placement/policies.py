@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from obsrt.base.errors import ConfigError
-from obsrt.base.settings import DECLARATIONS
+from obsrt.base.settings import parse_option
 from obsrt.base.thread_state import TaskValue, block
 
 task_policy = TaskValue[str]()
@@ -16,12 +15,5 @@ def policy(name: str) -> Iterator[None]:
     Blocks nest. A backward pass started inside one keeps its policy on autograd's threads.
     With no session running, the block changes only the ops of a `Context`.
     """
-    with task_policy.set(parse_policy(name)):
+    with task_policy.set(parse_option("policy", name)):
         yield
-
-
-def parse_policy(name: object) -> str:
-    try:
-        return str(DECLARATIONS["policy"].parse(str(name)))
-    except ValueError as error:
-        raise ConfigError(f"policy cannot be {name!r}: {error}") from None

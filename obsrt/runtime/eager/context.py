@@ -15,10 +15,10 @@ import torch
 from torch.utils.dlpack import from_dlpack
 
 from obsrt.agent.devices.device_name import LOCAL, DeviceName
-from obsrt.agent.placement.policies import parse_policy, task_policy
+from obsrt.agent.placement.policies import task_policy
 from obsrt.base.errors import ConfigError, DeviceError, ExecutionError, OpError
 from obsrt.base.messages import say
-from obsrt.base.settings import CLUSTER_ADDRESS, DECLARATIONS
+from obsrt.base.settings import CLUSTER_ADDRESS, parse_option
 from obsrt.base.thread_state import Block, TaskValue, block
 from obsrt.record.running import current_settings
 from obsrt.runtime.eager import options, state
@@ -70,25 +70,21 @@ class Context:
                 )
         if not memory_growth and memory_limit is None:
             raise ConfigError("memory_growth=False reserves memory_limit, so it needs one.")
-        self._policy = parse_policy(policy)
+        self._policy: str = parse_option("policy", policy)
         self._task_policy = TaskValue[str]()
         self.soft_placement = soft_placement
-        self._log_placement, self._intra_op_threads, self._onednn = (
-            log_placement,
-            intra_op_threads,
-            onednn,
-        )
-        self._inter_op_threads = inter_op_threads
+        self._log_placement, self._onednn = log_placement, onednn
+        self._intra_op_threads, self._inter_op_threads = intra_op_threads, inter_op_threads
         self._executor = Executor() if async_execution else None
         limit = None
         if memory_limit is not None:
-            limit = _parsed("memory_limit", "simulate_memory", memory_limit)
+            limit = parse_option("memory_limit", memory_limit, like="simulate_memory")
         self.physical = Devices(limit, memory_growth)
         self.custom = CustomDevices(self)
         self._cluster: Cluster | None = None
         self.functions = Functions(self)
         self.ops_as_functions = ops_as_functions
-        self._jit_level = jit_level and _parsed("jit_level", "jit_level", jit_level)
+        self._jit_level = jit_level and parse_option("jit_level", jit_level)
         self.is_plain = (
             not (async_execution or log_placement or intra_op_threads or memory_limit)
             and not ops_as_functions
@@ -149,7 +145,7 @@ class Context:
 
     def thread_policy(self, name: str) -> Block:
         """Use another policy inside the block, in this thread or task and for this context only."""
-        return self._with_policy(parse_policy(name))
+        return self._with_policy(parse_option("policy", name))
 
     @block
     def _with_policy(self, policy: str) -> Iterator[None]:
@@ -348,10 +344,3 @@ class Context:
             device.room(),
         ):
             yield
-
-
-def _parsed(option: str, like_setting: str, value: object) -> Any:
-    try:
-        return DECLARATIONS[like_setting].parse(str(value))
-    except ValueError as error:
-        raise ConfigError(f"{option} cannot be {value!r}: {error}") from None
