@@ -142,11 +142,8 @@ class TaskStack(Generic[T]):
     def push(self, item: T) -> contextlib.AbstractContextManager[None]:
         return _entered(self, item, ends_for_all=True)
 
-    def __len__(self) -> int:
-        return len(self.items())
-
-    def __getitem__(self, index: int) -> T:
-        return self.items()[index]
+    def innermost(self, default: T) -> T:
+        return [default, *self.items()][-1]
 
 
 @functools.cache

@@ -189,7 +189,7 @@ class ScopeMode(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        context, name = state.thread.scopes[-1] if state.thread.scopes else (None, DeviceName())
+        context, name = state.thread.scopes.innermost((None, None))
         tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
         short = getattr(function, "__name__", "")
         if any(isinstance(each, CustomTensor) for each in tensors):

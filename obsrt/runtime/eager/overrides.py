@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from obsrt.base.errors import OpError
 from obsrt.runtime.eager import schema, state
@@ -61,14 +61,11 @@ def applied(
         return run
 
     def overridden(arguments: Any) -> Any:
-        values, structure = tree_flatten(arguments)
-
         def forward(*tensors: torch.Tensor) -> Any:
             given = iter(tensors)
-            filled = [next(given) if isinstance(x, torch.Tensor) else x for x in values]
-            return run(tree_unflatten(filled, structure))
+            return run(tree_map_only(torch.Tensor, lambda _: next(given), arguments))
 
-        tensors = [each for each in values if isinstance(each, torch.Tensor)]
+        tensors = [each for each in tree_leaves(arguments) if isinstance(each, torch.Tensor)]
         shape: list[Any] = []
         outputs = _Overridden.apply(op, gradient, attrs, forward, shape, *tensors)
         return tree_unflatten(outputs, shape[0])
@@ -109,8 +106,8 @@ class OverrideMode(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         # A call on a custom device is overridden later, on each of its parts.
-        scopes = state.thread.scopes.items()
-        in_scope = bool(scopes) and scopes[-1][0].custom.get(scopes[-1][1])
+        context, name = state.thread.scopes.innermost((None, None))
+        in_scope = context and context.custom.get(name)
         if in_scope or any(hasattr(each, "handle") for each in tree_leaves((args, kwargs))):
             return function(*args, **kwargs)
         attrs = {k: v for k, v in kwargs.items() if not isinstance(v, torch.Tensor)}

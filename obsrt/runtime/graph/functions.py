@@ -88,7 +88,7 @@ class Function:
     def prepare(
         self, args: Any, kwargs: Any, context: Context | None = None, device: object = None
     ) -> tuple[Trace, Inputs]:
-        scoped = state.thread.scopes[-1][0] if state.thread.scopes else None
+        scoped, _ = state.thread.scopes.innermost((None, None))
         context = context or self._context or scoped or default_context()
         arguments = (tuple(args), dict(kwargs))
         leaves, structure = tree_flatten(arguments)
