@@ -7,7 +7,7 @@ finds a tensor that has been replaced by another like it.
 import types
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ from obsrt.runtime.capture.members import (
     members,
 )
 from obsrt.runtime.capture.reads import Reads, Seen
+from obsrt.runtime.graph.nodes import reachable
 
 
 class StaleError(Exception):
@@ -154,7 +155,7 @@ def parts_of_modules(reads: Reads) -> set[int]:
         return (id(x) for x in found if id(x) in reads.seen and not isinstance(x, code))
 
     modules = [key for key, seen in reads.seen.items() if isinstance(seen.value, torch.nn.Module)]
-    return _closure(modules, inside)
+    return reachable(modules, inside)
 
 
 def choose(reads: Reads, wanted: Collection[int], owned: Collection[int]) -> dict[int, list[Key]]:
@@ -163,7 +164,7 @@ def choose(reads: Reads, wanted: Collection[int], owned: Collection[int]) -> dic
     for key, seen in reads.seen.items():
         for each in seen.followed:
             holders[id(seen.members.get(each))].append(key)
-    on_the_way = _closure([*wanted, *owned], holders.__getitem__)
+    on_the_way = reachable([*wanted, *owned], holders.__getitem__)
     return {
         key: [
             each
@@ -175,12 +176,3 @@ def choose(reads: Reads, wanted: Collection[int], owned: Collection[int]) -> dic
         ]
         for key, seen in reads.seen.items()
     }
-
-
-def _closure(starts: Iterable[int], neighbours: Callable[[int], Iterable[int]]) -> set[int]:
-    found, pending = set(), list(starts)
-    while pending:
-        if (each := pending.pop()) not in found:
-            found.add(each)
-            pending += neighbours(each)
-    return found

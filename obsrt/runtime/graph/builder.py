@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import networkx
@@ -177,7 +177,7 @@ class Graph:
         starts = [None] * len(targets) if seeds is None else list(map(self._input, _listed(seeds)))
         if len(starts) != len(targets):
             raise GraphError(f"there are {len(targets)} ys, but {len(starts)} seeds.")
-        reached = upstream(targets, lambda node: node.all_input_nodes)
+        reached = nodes.reachable(targets, lambda node: node.all_input_nodes)
         if unreached := [nodes.name_of(each) for each in sources if each not in reached]:
             names = ", ".join(map(nodes.name_of, targets))
             raise GraphError(f"{', '.join(unreached)} has no gradient: {names} does not use it.")
@@ -240,17 +240,6 @@ class Graph:
             self._serials[stem] = self._serials.get(stem, 0) + 1
             name = f"{stem}_{self._serials[stem]}"
         return name
-
-
-def upstream(
-    starts: Iterable[fx.Node], before: Callable[[fx.Node], Iterable[fx.Node]]
-) -> set[fx.Node]:
-    found, pending = set(), list(starts)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += before(node)
-    return found
 
 
 def _listed(value: Any) -> list[Any]:

@@ -5,8 +5,8 @@ on any device. Placeholders are tensors that live somewhere, and attributes are 
 """
 
 import operator
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import fx
@@ -18,6 +18,7 @@ from obsrt.record.keys import Site
 from obsrt.runtime.eager.schema import is_switched_on
 from obsrt.runtime.graph import effects
 
+T = TypeVar("T")
 aten = torch.ops.aten
 
 _CHANGE_MODES = "_set_grad_enabled _enter_autocast _exit_autocast enter_block exit_block".split()
@@ -78,6 +79,15 @@ def set_argument(node: fx.Node, name: str, value: Any) -> None:
 def nodes_in(value: Any) -> list[fx.Node]:
     found: list[fx.Node] = []
     fx.node.map_arg(value, found.append)
+    return found
+
+
+def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
+    found, pending = set(), list(starts)
+    while pending:
+        if (each := pending.pop()) not in found:
+            found.add(each)
+            pending += neighbours(each)
     return found
 
 

@@ -29,7 +29,7 @@ def optimize(module: fx.GraphModule, check: Callable[[fx.GraphModule], None]) ->
     for name in registry.PASSES:
         if _is_on(name, optimizers):
             with _counted(name, lambda: module):
-                passes.BUILT_IN[name](module)
+                getattr(passes, name)(module)
     for optimizer in optimizers:
         with _counted(optimizer.plugin, lambda: module):  # noqa: B023
             module = _apply(optimizer, module, check)

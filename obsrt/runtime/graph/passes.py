@@ -1,6 +1,5 @@
-"""The built-in passes. Each changes a `GraphModule` in place and leaves its results as they are."""
+"""The passes of `registry.PASSES`. Each changes a module in place, and none of its results."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -79,12 +78,6 @@ def copy_elimination(module: fx.GraphModule) -> None:
             and _are_alike(nodes.tensor_of(source), nodes.tensor_of(node))
         ):
             _replace(node, source)
-
-
-BUILT_IN: dict[str, Callable[[fx.GraphModule], None]] = {
-    each.__name__: each
-    for each in (copy_elimination, constant_folding, common_subexpressions, dead_code)
-}
 
 
 def _may_stand_in(other: fx.Node, node: fx.Node, aliases: Aliases) -> bool:

@@ -13,7 +13,7 @@ from obsrt.base.errors import GraphError
 from obsrt.runtime.eager.hazards import storage_of
 from obsrt.runtime.graph import gradients, nodes, shapes
 from obsrt.runtime.graph.aliases import Aliases
-from obsrt.runtime.graph.builder import Graph, upstream
+from obsrt.runtime.graph.builder import Graph
 from obsrt.runtime.graph.nodes import aten
 
 
@@ -44,7 +44,7 @@ def prune(
                     yield from (w for w in aliases.writers(source) if position[w] < position[node])
 
     lasting = {aliases.root(node) for node in whole if node.op == "placeholder"}
-    needed = upstream([*fetches, *targets], before)
+    needed = nodes.reachable([*fetches, *targets], before)
     ordered = [node for node in whole if node in needed]
     unfed = [n for n in ordered if n.meta.get("obsrt.kind") == "placeholder" and n not in feeds]
     if unfed:
@@ -130,7 +130,7 @@ class _Copier:
         made.update_arg(1, [self._watched[x] for x in nodes.nodes_in(node.args[1])])
         later = self._gradients[self._gradients.index(node) + 1 :]
         made.kwargs = {
-            "differentiable": node in upstream(later, lambda each: each.all_input_nodes),
+            "differentiable": node in nodes.reachable(later, lambda each: each.all_input_nodes),
             "last": not later,
         }
 
