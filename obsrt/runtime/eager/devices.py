@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from obsrt.agent.devices.device_name import LOCAL, DeviceName
+from obsrt.base.device_labels import label
 from obsrt.base.errors import DeviceError
 from obsrt.base.faults import ignoring
 from obsrt.base.text import size
@@ -23,7 +24,7 @@ class Device:
         self.torch_device = torch_device
         self.type = "CPU" if torch_device.type == "cpu" else "GPU"
         self.parsed = replace(LOCAL, type=self.type, index=torch_device.index or 0)
-        self.name = str(self.parsed)
+        self.name, self.label = str(self.parsed), label(torch_device)
         self._limit = limit
         self._reserves = not grows and self.type == "GPU"
         self._reserve: torch.Tensor | None = None

@@ -14,7 +14,6 @@ import torch
 
 from obsrt.agent.devices.device_name import LOCAL, DeviceName
 from obsrt.agent.events.listeners import tell
-from obsrt.base.device_labels import label
 from obsrt.base.errors import ConfigError, DeviceError
 from obsrt.record import sites
 from obsrt.record.keys import CopyKey, Route
@@ -100,12 +99,7 @@ class Cluster:
         viewed = None if call.viewed is None else call.inputs[call.viewed]
         if viewed and _link_of(viewed) is not (device and device.link):
             # A view of a copy would take no writes back, so it is made where its tensor is.
-            to = (
-                device.label
-                if device
-                else label(self._context.physical.choose(request, {}).torch_device)
-            )
-            self._admit(call.name, viewed, to)
+            self._admit(call.name, viewed, device or self._context.physical.choose(request, {}))
             return self._context.dispatch(call, viewed.backing.parsed)
         if device is None:
             here = self._context.physical.choose(request, {})
@@ -115,7 +109,7 @@ class Cluster:
         call.inputs = [part_on(each, device) for each in call.inputs]
         for each in {id(each): each for each in call.inputs}.values():
             if _link_of(each) is not device.link:
-                self._admit(call.name, each, device.label)
+                self._admit(call.name, each, device)
         return self._run(call, call.inputs, device, "placement", bool(request.type))
 
     def copy(self, handle: Handle, request: DeviceName) -> Handle | None:
@@ -144,7 +138,7 @@ class Cluster:
     def _bring(self, op: str, handle: Handle, device: Device) -> Handle:
         if not isinstance(handle, RemoteHandle):
             return handle
-        self._admit(op, handle, label(device.torch_device))
+        self._admit(op, handle, device)
         return self._download(handle, device, "placement")
 
     def _download(self, handle: RemoteHandle, device: Device, cause: str) -> Handle:
@@ -153,10 +147,11 @@ class Cluster:
 
         return self._context.schedule("aten::to", work, device, 1, False, Access([handle]))[0]
 
-    def _admit(self, op: str, handle: Handle, to: str) -> None:
+    def _admit(self, op: str, handle: Handle, to: Device | RemoteDevice) -> None:
         policy = self._context.policy
         is_int32 = policy == "silent_for_int32" and handle.dtype == torch.int32
-        state.placer().admit_remote(op, _label_of(handle), to, policy, is_int32)
+        source = handle.place if isinstance(handle, RemoteHandle) else handle.backing
+        state.placer().admit_remote(op, source.label, to.label, policy, is_int32)
 
     def _run(
         self,
@@ -236,11 +231,6 @@ def _tasks(jobs: Mapping[str, int]) -> dict[str, tuple[str, int]]:
 
 def _link_of(handle: Handle) -> Link | None:
     return handle.place.link if isinstance(handle, RemoteHandle) else None
-
-
-def _label_of(handle: Handle) -> str:
-    is_remote = isinstance(handle, RemoteHandle)
-    return str(handle.place.label if is_remote else label(handle.backing.torch_device))
 
 
 def _alike_here(device: RemoteDevice) -> torch.device | None:

@@ -36,7 +36,6 @@ class Held(NamedTuple):
     dtype: torch.dtype
     nbytes: int
     storage: int
-    requires_grad: bool
 
 
 class Request(NamedTuple):
@@ -193,4 +192,4 @@ def _describe(number: int) -> Held:
     device = _context.physical.of(tensor.device)
     short = f"{device.type}:{device.parsed.index}"
     facts = tuple(tensor.shape), tensor.dtype, tensor.nbytes
-    return Held(number, short, *facts, storage_of(tensor), tensor.requires_grad)
+    return Held(number, short, *facts, storage_of(tensor))
