@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from obsrt.base.patches import never_compiled
 from obsrt.sim import nccl
+from obsrt.sim.fused.kernel import library
 
 _C: Any = torch._C._distributed_c10d
 _native: Any = torch.ops._obsrt_sim
@@ -39,12 +40,9 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
-_libraries: list[torch.library.Library] = []
 
 
 def install() -> None:
-    library = torch.library.Library("c10d", "IMPL")
-    _libraries.append(library)
     for marked in _OPS:
         name = marked.rstrip("*")
         # c10d's own kernel for the device would pass its tensors to gloo.
@@ -52,7 +50,7 @@ def install() -> None:
         kernel = functools.partial(_kernel, name, marked != name, replaced)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that a kernel is replaced
-            library.impl(name, kernel, "PrivateUse1", with_keyset=True)
+            library("c10d").impl(name, kernel, "PrivateUse1", with_keyset=True)
     _install_batches()
 
 
@@ -82,11 +80,6 @@ def _is_carried(group: Any, device: torch.device) -> bool:
 
 def _tensors(value: Any) -> list[Tensor]:
     return [each for each in tree_leaves(value) if isinstance(each, Tensor)]
-
-
-def _call(name: str, keys: Any, arguments: dict[str, Any]) -> Any:
-    handle: Any = torch._C._dispatch_find_schema_or_throw(f"c10d::{name}", "")
-    return handle.redispatch_boxed(keys, **arguments)
 
 
 @never_compiled
@@ -123,7 +116,8 @@ def _carry(name: str, in_place: bool, group: Any, given: dict[str, Any]) -> Any:
     host = tree_map_only(Tensor, _native.as_host, given) | {"process_group": carrier.boxed()}
 
     def run(name: str, arguments: dict[str, Any]) -> Any:
-        result = _call(name, torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), arguments)
+        op: Any = torch._C._dispatch_find_schema_or_throw(f"c10d::{name}", "")
+        result = op.redispatch_boxed(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), **arguments)
         return result[-1] if isinstance(result, tuple) else result
 
     if not is_nccl:

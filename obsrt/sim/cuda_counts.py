@@ -8,9 +8,9 @@ import torch
 
 from obsrt.base.cuda_kernels import WAIT, Arguments, Kernel, Step, kernels_of
 from obsrt.base.patches import never_compiled
+from obsrt.sim.fused.kernel import library
 
 _kernels: dict[str, list[Kernel]] = defaultdict(list)
-_libraries: list[torch.library.Library] = []
 
 
 def install(native: ctypes.CDLL) -> None:
@@ -22,10 +22,9 @@ def install(native: ctypes.CDLL) -> None:
                 continue
             _kernels[op].append(kernel)
             native.obsrt_sim_follow_cuda(op.encode(), WAIT in kernel.steps)
-    library = torch.library.Library("_obsrt_sim", "FRAGMENT")
+    own = library("_obsrt_sim", "FRAGMENT")
     schema = "imitate(str op, Device device, str[] names, Any[] values) -> ()"
-    library.impl(library.define(schema), _imitate, "CPU")
-    _libraries.append(library)
+    own.impl(own.define(schema), _imitate, "CPU")
 
 
 @never_compiled

@@ -12,19 +12,6 @@ from torch._guards import TracingContext
 from obsrt.base.device_labels import label
 from obsrt.base.patches import set_attribute
 
-_LEGACY_TYPES = (
-    "Float",
-    "Double",
-    "Half",
-    "BFloat16",
-    "Long",
-    "Int",
-    "Short",
-    "Char",
-    "Byte",
-    "Bool",
-)
-
 
 class _Name(str):
     """`sim:0`, which also passes the usual checks for `cuda:0`."""
@@ -54,9 +41,9 @@ class _Name(str):
 def install() -> None:
     _install_on_devices()
     _install_on_tensors()
-    for name in _LEGACY_TYPES:
-        dtype = getattr(torch, f"{name}Tensor").dtype
-        setattr(torch.cuda, f"{name}Tensor", _LegacyType(f"{name}Tensor", (), {"dtype": dtype}))
+    for name in torch.cuda.__all__:
+        if name.endswith("Tensor"):
+            setattr(torch.cuda, name, _LegacyType(name, (), {"dtype": getattr(torch, name).dtype}))
     _install_autocast()
 
 

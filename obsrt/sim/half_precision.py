@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from obsrt.sim.fused.choice import HALVES
 from obsrt.sim.fused.kernel import check_devices, host, placed, register
 
 _OPS = ("avg_pool3d", "_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa")
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")  # with `out_dtype`
-_HALVES = (torch.float16, torch.bfloat16)
 
 
 def _widened(op: Any, first: Tensor, *rest: Any) -> Tensor:
     check_devices(first, *(each for each in rest if isinstance(each, Tensor)))
-    is_half = first.dtype in _HALVES
+    is_half = first.dtype in HALVES
 
     def on_host(value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -34,7 +34,7 @@ def _product(op: Any, *arguments: Any, **scales: Any) -> Tensor:
     check_devices(*operands)
     if left.dtype != right.dtype:
         raise RuntimeError(f"input dtypes must be the same, not {left.dtype} and {right.dtype}")
-    if out_dtype != left.dtype and not (out_dtype == torch.float32 and left.dtype in _HALVES):
+    if out_dtype != left.dtype and not (out_dtype == torch.float32 and left.dtype in HALVES):
         raise RuntimeError("out_dtype must be the same as input dtype or fp32 for fp16/bf16 inputs")
     if any(each.dtype not in (out_dtype, left.dtype) for each in added):
         raise RuntimeError("self dtype must match either out_dtype or the matrices' dtype")

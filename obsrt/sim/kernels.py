@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-_libraries: list[torch.library.Library] = []
+from obsrt.sim.fused.kernel import library
 
 
 def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
@@ -47,7 +47,7 @@ def _histc(values: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> T
 
 
 def register() -> None:
-    aten = torch.library.Library("aten", "IMPL")
+    aten = library("aten")
     for key in ("PrivateUse1", "AutogradPrivateUse1"):  # autograd differentiates their parts
         aten.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
         aten.impl("_thnn_fused_gru_cell", _gru_cell, key)
@@ -57,4 +57,3 @@ def register() -> None:
     aten.impl("record_stream", lambda tensor, stream: None, "PrivateUse1")
     # Keeps nn.TransformerEncoder from packing its input into a nested tensor.
     aten.impl("_nested_tensor_from_mask_left_aligned", lambda tensor, mask: False, "PrivateUse1")
-    _libraries.append(aten)

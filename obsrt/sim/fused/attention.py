@@ -87,18 +87,8 @@ def _by_efficient(call: Call, scale: float | None) -> Any:
     )[0]
 
 
-def _choice(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    *,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> int:
-    return int(choose(Call(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa)))
+def _choice(*args: Any, scale: float | None = None, enable_gqa: bool = False) -> int:
+    return int(choose(Call(*args)._replace(enable_gqa=enable_gqa)))
 
 
 def _on_host(

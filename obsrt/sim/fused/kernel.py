@@ -16,13 +16,14 @@ Kernels = Mapping[str, Callable[..., Any]]
 
 
 @functools.cache
-def _library() -> torch.library.Library:
-    return torch.library.Library("aten", "IMPL")
+def library(namespace: str, kind: str = "IMPL") -> torch.library.Library:
+    """It is kept for good, since its kernels go when it is collected."""
+    return torch.library.Library(namespace, kind)
 
 
 def register(kernels: Kernels, key: str = "PrivateUse1") -> None:
     for name, function in kernels.items():
-        _library().impl(name, sealed(function), key)
+        library("aten").impl(name, sealed(function), key)
 
 
 def sealed(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -38,7 +38,7 @@ def _multi_head_attention(
     is_plain = query is key is value and mask is None and not need_weights
     if is_plain and query.shape[2:] == (width,) and query.numel() and width % (8 * heads) == 0:
         alike = by_head(query)
-        if choose(Call(alike, alike, alike, None, 0.0, False, False)) != Backend.MATH:
+        if choose(Call(alike, alike, alike)) != Backend.MATH:
             query, key, value = map(by_head, linear(query, in_weight, in_bias).chunk(3, 2))
             attended = scaled_dot_product_attention(query, key, value)
             return linear(attended.transpose(1, 2).flatten(2), out_weight, out_bias), None
