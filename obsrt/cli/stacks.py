@@ -7,9 +7,7 @@ from obsrt.base.errors import ObsrtError
 from obsrt.base.text import printable
 from obsrt.cli import asking
 
-
-def configure(parser: argparse.ArgumentParser) -> None:
-    asking.configure(parser)
+configure = asking.configure
 
 
 def main(args: argparse.Namespace) -> int:

@@ -35,29 +35,22 @@ from obsrt.record.keys import CollectiveKey
 from obsrt.record.ledger import Ledger
 from obsrt.record.running import current_watch
 
-# Each collective's ops, with the position of the argument that holds this rank's part.
+# For each collective, the position of the argument that holds this rank's part, and its ops.
 _OPS = {
-    "all_reduce": {"allreduce_": 0, "allreduce_coalesced_": 0},
-    "all_gather": dict.fromkeys(
-        [
-            "allgather_",
-            "_allgather_base_",
-            "allgather_coalesced_",
-            "allgather_into_tensor_coalesced_",
-        ],
+    "all_reduce": (0, "allreduce_ allreduce_coalesced_"),
+    "all_gather": (
         1,
+        "allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_",
     ),
-    "reduce_scatter": dict.fromkeys(
-        ["reduce_scatter_", "_reduce_scatter_base_", "reduce_scatter_tensor_coalesced_"], 1
-    ),
-    "all_to_all": {"alltoall_": 1, "alltoall_base_": 1},
-    "broadcast": {"broadcast_": 0},
-    "reduce": {"reduce_": 0},
-    "gather": {"gather_": 1},
-    "scatter": {"scatter_": 1},
-    "send": {"send": 0},
-    "recv": {"recv_": 0, "recv_any_source_": 0},
-    "barrier": {"barrier": 0},
+    "reduce_scatter": (1, "reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_"),
+    "all_to_all": (1, "alltoall_ alltoall_base_"),
+    "broadcast": (0, "broadcast_"),
+    "reduce": (0, "reduce_"),
+    "gather": (1, "gather_"),
+    "scatter": (1, "scatter_"),
+    "send": (0, "send"),
+    "recv": (0, "recv_ recv_any_source_"),
+    "barrier": (0, "barrier"),
 }
 _BELOW = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
@@ -298,8 +291,8 @@ def _has_python_caller() -> bool:
 @functools.cache
 def _register_kernels() -> torch.library.Library:
     library = torch.library.Library("c10d", "IMPL")
-    for collective, ops in _OPS.items():
-        for op, position in ops.items():
+    for collective, (position, ops) in _OPS.items():
+        for op in ops.split():
             about = Overload(f"c10d::{op}"), CollectiveKey(collective), position
             kernel = functools.partial(_kernel, *about)
             library.impl(op, kernel, "BackendSelect", with_keyset=True)

@@ -22,19 +22,19 @@ def watch_all_threads(patches: Patches, cleanup: contextlib.ExitStack) -> None:
     Autograd's threads need nothing: they take the keys of the thread that calls backward.
     """
 
-    def after(first: Callable[[], None], function: Callable[..., Any]) -> Callable[..., Any]:
+    def watching(function: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def watched(*args: Any, **kwargs: Any) -> Any:
-            first()
+            _watch()
             return function(*args, **kwargs)
 
         return watched
 
     bootstrap = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
-    patches.set(threading.Thread, "_bootstrap_inner", after(_watch, bootstrap))
+    patches.set(threading.Thread, "_bootstrap_inner", watching(bootstrap))
     start_new_thread = _thread.start_new_thread
     patches.set(
-        _thread, "start_new_thread", lambda run, *rest: start_new_thread(after(_watch, run), *rest)
+        _thread, "start_new_thread", lambda run, *rest: start_new_thread(watching(run), *rest)
     )
     mode: Any = torch._C._InferenceMode
     leave = mode.__exit__

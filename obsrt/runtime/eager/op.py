@@ -178,9 +178,7 @@ class Op:
     def _adopt(self, value: Any, plain: list[Handle]) -> Any:
         if isinstance(value, list | tuple):
             return [self._adopt(each, plain) for each in value]
-        if value is None or isinstance(value, int | float | complex):
-            return value
-        if isinstance(value, Handle):
+        if value is None or isinstance(value, int | float | complex | Handle):
             return value
         plain.append(self._context.handle(value))
         return plain[-1]
