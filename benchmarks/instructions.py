@@ -1,4 +1,8 @@
-"""Counts instructions with callgrind: before obsrt has ever started, while it runs, and after."""
+"""Counts instructions with callgrind: before obsrt has ever started, while it runs, and after.
+
+The counts repeat to within 0.3%, and do not show cache misses. The anatomy is off, since it samples
+by the clock, which Valgrind distorts.
+"""
 
 import ctypes
 import gc

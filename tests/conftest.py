@@ -22,10 +22,13 @@ def pytest_addoption(parser):
     parser.addoption("--lost-ranks", type=int, default=1, help="Runs that lose a rank, of a kind.")
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
         if {"gpu", "second_gpu"} & set(item.fixturenames):
             item.add_marker("devices")
+        if item.get_closest_marker("alone"):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session", autouse=True)

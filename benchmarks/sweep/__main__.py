@@ -1,6 +1,11 @@
 """Runs the architectures of transformers, diffusers and timm on a simulated GPU, against the CPU.
 
-Exits with 1 if one that runs on the CPU fails or differs there.
+Exits with 1 if one that runs on the CPU fails or differs there. Four do so under autocast:
+
+- fnet and autoformer pass bfloat16 to an FFT. CUDA takes that from torch 2.14, but the simulator
+  has only the CPU's FFT.
+- yoso's own backward multiplies float32 by a bfloat16 gradient.
+- UNetMotionModel normalizes groups of two values, and is 16% off where 5.3% is allowed.
 """
 
 import argparse

@@ -70,7 +70,8 @@ KINDS = {
     "tiny_copies": Kind(
         "Many small copies could be one",
         "makes them",
-        f"It recurs, with {transfers.MANY_COPIES} copies a step of under {size(transfers.TINY_BYTES)}",
+        f"It recurs, with {transfers.MANY_COPIES} copies a step "
+        f"of under {size(transfers.TINY_BYTES)}",
     ),
     "unpinned_upload": Kind("A large upload is from pageable memory", "uploads", "It recurs"),
     "starved_input": Kind(

@@ -139,14 +139,16 @@ class _Job:
 
     def waits(self) -> Stall | None:
         local = {each.rank for each in self.ranks}
-        missing = {each.process: self._missing(each) for each in self.waiters}
-        unseen = {each.process: _partners(each) - local for each in self.waiters}
-        awaited = {each for found in missing.values() for each in found}
+        awaited, elsewhere, held_up = set[ProcessState](), set[str](), set[ProcessState]()
+        for alike in _by_place(self.waiters):
+            missing, unseen = self._missing(alike[0]), _partners(alike[0]) - local
+            awaited.update(missing)
+            elsewhere |= unseen
+            held_up.update(each.process for each in alike if missing or unseen)
         # One that waits for another in turn is not the cause.
-        causes = [x for x in self.ranks if x in awaited and not (missing.get(x) or unseen.get(x))]
+        causes = [each for each in self.ranks if each in awaited and each not in held_up]
         if causes:
             return self._awaited(causes)
-        elsewhere = {rank for ranks in unseen.values() for rank in ranks}
         if ended := elsewhere.intersection(self.standstill.ended_ranks):
             title = f"{ranks_named(ended)} {_verb('has', ended)} ended, and others still wait"
             return self._at_odds(title, self.waiters, _ENDED)

@@ -30,11 +30,6 @@ class PassTally:
     seconds: float = 0.0
     rounds: int = 0
 
-    @property
-    def bytes(self) -> int:
-        """The earlier name of `nodes_removed`."""
-        return self.nodes_removed
-
 
 @dataclass(frozen=True)
 class Waiting:

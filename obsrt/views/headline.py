@@ -62,16 +62,14 @@ def _how(exited: Exit) -> str:
 
 
 def other_endings(job: Job | None) -> list[str]:
-    """Of a job that has failed."""
+    """Of the ranks of a job that has failed. A launcher's end only follows from theirs."""
     exits = job.ending.exits if job and job.ending and job.ending.failed else []
-    return [f"{_subject(x.ranks)} {_how(x).removesuffix('.')}." for x in exits[1:_MAX_EXITS]]
-
-
-def _subject(ranks: list[str]) -> str:
-    named = [each for each in ranks if each]
-    subjects = ["the program"] * ("" in ranks)
-    subjects += ["each of " * bool(named[1:]) + ranks_named(named)] * bool(named)
-    return " and ".join(subjects).capitalize()
+    named = ((list(filter(None, x.ranks)), _how(x).removesuffix(".")) for x in exits[1:_MAX_EXITS])
+    return [
+        f"{'each of ' * bool(ranks[1:])}{ranks_named(ranks)}".capitalize() + f" {how}."
+        for ranks, how in named
+        if ranks
+    ]
 
 
 def where(report: Report) -> str:

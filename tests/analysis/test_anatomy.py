@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader
 import obsrt
 
 POINTS = 0.05
-alone = pytest.mark.slow  # other tests would take the processor, and add delays of their own
+alone = pytest.mark.alone  # other tests would take the processor, and add delays of their own
 SQUARE = torch.ones(256, 256)
 
 

@@ -8,7 +8,7 @@ from processes import TORCHRUN, script
 
 from obsrt.agent.devices.cores import usable_cores
 
-pytestmark = pytest.mark.slow  # other tests would take the processor, and add delays of their own
+pytestmark = pytest.mark.alone  # other tests would take the processor, and add delays of their own
 
 PRELUDE = """
 import gc, os, sys, time, torch

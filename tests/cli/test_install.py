@@ -8,6 +8,8 @@ import pytest
 import torch
 from processes import ROOT, announced_port, background, get, prometheus, succeed
 
+pytestmark = pytest.mark.slow
+
 
 def wheel(directory):
     succeed(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", directory, ROOT)

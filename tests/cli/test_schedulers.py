@@ -10,6 +10,8 @@ import sys
 import pytest
 from processes import OBSRT, background, run, script, wait_for
 
+pytestmark = pytest.mark.slow
+
 # As SLURM's does: it is the task's parent, and then kills the step's whole cgroup.
 STEP_DAEMON = """
     import contextlib, ctypes, os, pathlib, signal, subprocess, sys

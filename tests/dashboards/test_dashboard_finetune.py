@@ -27,7 +27,7 @@ from processes import (
     wait_for,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.alone
 
 FINETUNE = """
     import json, pathlib, sys, time, torch, torch.distributed as dist

@@ -7,6 +7,8 @@ import pytest
 from grafana import choices, look
 from processes import prometheus, succeed
 
+pytestmark = pytest.mark.slow
+
 NOW = int(time.time()) // 7200 * 7200 - 60  # all in one block of Prometheus's, which loads fastest
 TIMES = range(NOW - 120, NOW + 1, 5)
 WINDOW = 20

@@ -6,6 +6,8 @@ import sys
 import pytest
 from processes import OBSRT, TORCHRUN, background, script
 
+pytestmark = pytest.mark.slow
+
 LOSING = """
     import os, signal, torch, torch.distributed as dist
     dist.init_process_group("gloo")

@@ -106,7 +106,7 @@ def test_a_child_may_start_a_session_of_its_own(tmp_path):
     assert ops_in(counted(tmp_path, source), "aten::ones") is None
 
 
-@pytest.mark.slow
+@pytest.mark.alone
 def test_a_thousand_recycled_workers_leave_no_series_no_mapping_and_no_file(tmp_path):
     source = """
         import os, sys, torch
@@ -182,7 +182,7 @@ APP = """
         pytest.param(
             "uvicorn --lifespan=off --no-access-log --timeout-worker-healthcheck=60 --port={} "
             "app:asgi",
-            marks=pytest.mark.slow,
+            marks=pytest.mark.alone,
         ),
     ],
 )

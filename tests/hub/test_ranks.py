@@ -19,6 +19,8 @@ from processes import (
     wait_for,
 )
 
+pytestmark = pytest.mark.slow
+
 DDP = """
     import os, sys, time, torch, torch.distributed as dist
     from torch.utils.data import DataLoader

@@ -11,6 +11,8 @@ from counts import sample
 from hanging import NOTICE, blocks, job
 from processes import OBSRT, background, script, succeed
 
+pytestmark = pytest.mark.slow
+
 RANKS = """
     import datetime, os, time, torch, torch.distributed as dist
     from scenes import held
@@ -142,7 +144,7 @@ def test_a_disagreement_that_times_out_before_the_limit_is_still_a_finding(tmp_p
     assert NOTICE not in it.log
 
 
-@pytest.mark.slow
+@pytest.mark.alone
 def test_on_nccl_a_chain_of_waits_leads_to_the_rank_at_its_end(tmp_path):
     scenes = """
             if step == 3:

@@ -8,6 +8,8 @@ from workers import cluster
 
 import obsrt
 
+pytestmark = pytest.mark.slow
+
 SHARES = {"sync": 2, "async": 2, "function": 4, "remote": 1, "async remote": 1}
 
 

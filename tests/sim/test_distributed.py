@@ -9,6 +9,8 @@ import pytest
 from counts import sample
 from processes import OBSRT, TORCHRUN, run, script, succeed
 
+pytestmark = pytest.mark.slow
+
 RANKS = Path(__file__).parent / "ranks"
 TWO = [*TORCHRUN, "--nproc-per-node=2"]
 

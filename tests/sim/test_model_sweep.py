@@ -7,6 +7,8 @@ import pytest
 import torch
 from sweeping import SWEEP, matched
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_seeded_slice_of_transformers_and_diffusers_matches_the_cpu():
     counts = matched("transformers", "diffusers", "--sample=5", "--seed=3702")

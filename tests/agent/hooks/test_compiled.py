@@ -11,6 +11,8 @@ from torch import nn
 
 import obsrt
 
+pytestmark = pytest.mark.slow
+
 PROGRAM = """
     import json, sys, threading, torch
     from torch._dynamo.utils import counters

@@ -13,6 +13,8 @@ from processes import (
     succeed,
 )
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = ROOT / "examples" / "finetune_gpt2.py"
 
 
