@@ -19,7 +19,7 @@ from obsrt.record.ledger import Ledger
 
 _BLOCK_WORDS = 6
 
-# `Tool` in csrc/search.h. None of them runs any Python code.
+# `Tool` in csrc/inspect.cpp. None of them runs any Python code.
 _TOOLS = (
     *(torch.Tensor, torch.nn.Parameter, torch.nn.Module, torch.optim.Optimizer),
     *(gc.get_objects, gc.get_referents),

@@ -19,7 +19,7 @@ from obsrt.record.ledger import Ledger
 MAX_STACKS = 8192
 """Past so many, all are forgotten, and found again as they come."""
 
-# In place of the id of the code whose frame decides a site. csrc/locations.h has the same.
+# In place of the id of the code whose frame decides a site. csrc/transfers.cpp has the same.
 _WHOLE_STACK, _ASK_AGAIN = 0, -1
 
 
@@ -37,7 +37,7 @@ class Locations:
     def rows(
         self, arena: int, op: str, src: torch.device, dst: torch.device, blocks: bool, kernel: str
     ) -> list[int]:
-        """As `Location` in csrc/locations.h, and then the deciding code. Empty with none."""
+        """As `Location` in csrc/thread.h, and then the deciding code. Empty with none."""
         is_ours = arena == self._ledger.arena.address
         return self._find(op, src, dst, blocks, kernel) if is_ours else []
 

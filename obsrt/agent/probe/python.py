@@ -318,7 +318,7 @@ def _real_parts(value: Any, depth: int = 3) -> list[torch.Tensor]:
 
 
 def _lands_in_pageable(src: torch.Tensor, dst: torch.Tensor) -> bool:
-    """As `lands_in_pageable` in csrc/transfers.h."""
+    """As `lands_in_pageable` in csrc/transfers.cpp."""
     if not dst.is_pinned():
         return True
     if dst.is_contiguous():
@@ -332,7 +332,7 @@ def _lands_in_pageable(src: torch.Tensor, dst: torch.Tensor) -> bool:
 
 
 def _mark(device: torch.device, if_busy: bool = False) -> Any:
-    """An event on the device's stream, or None. As `Queue` in csrc/transfers.h."""
+    """An event on the device's stream, or None. As `Queue` in csrc/transfers.cpp."""
     with ignoring(RuntimeError), torch.accelerator.device_index(device.index):
         stream = torch.accelerator.current_stream(device.index)
         if not (if_busy and stream.query()):

@@ -21,32 +21,12 @@ class Region {
   static constexpr int64_t kChunk = 1 << 20;
 
   // Null past its end, or if the process has no address space left.
-  char* at(int64_t offset) {
-    const int64_t index = offset / kChunk;
-    if (index >= count_) return nullptr;
-    if (index > 0 && !chunks_[index]) chunks_[index] = after(chunks_[index - 1]);
-    return chunks_[index] ? chunks_[index] + offset % kChunk : nullptr;
-  }
+  char* at(int64_t offset);
 
-  bool write(int64_t offset, std::string_view text) {
-    while (!text.empty()) {
-      char* to = at(offset);
-      if (!to) return false;
-      const size_t bytes = text.copy(to, kChunk - offset % kChunk);
-      offset += bytes, text.remove_prefix(bytes);
-    }
-    return true;
-  }
+  bool write(int64_t offset, std::string_view text);
 
  private:
-  char* after(char* chunk) const {
-    void* made = is_shared_ ? mremap(chunk, 0, 2 * kChunk, MREMAP_MAYMOVE)
-                            : mmap(nullptr, 2 * kChunk, PROT_READ | PROT_WRITE,
-                                   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (made == MAP_FAILED) return nullptr;
-    munmap(made, kChunk);
-    return static_cast<char*>(made) + kChunk;
-  }
+  char* after(char* chunk) const;
 
   int64_t count_, is_shared_;
   char* chunks_[64];
@@ -57,20 +37,7 @@ class Arena {
  public:
   // Returns the row's first counter, which with no room is a spare one. `name` is its table and
   // key, in JSON.
-  int64_t append(std::string_view name, int64_t words) {
-    constexpr int64_t kChunkWords = Region::kChunk / 8;
-    std::lock_guard lock(shared_mutex);
-    int64_t first = values_used_;
-    if (first % kChunkWords + words > kChunkWords) first += kChunkWords - first % kChunkWords;
-    const own::String line = own::join("[", first, ",", name, "]\n");
-    if (!values_.at(8 * first) || !keys_.write(keys_used_, line)) {
-      ++*reinterpret_cast<std::atomic<int64_t>*>(values_.at(8 * kDroppedRows));
-      return name.starts_with(R"("ops",)") ? kOtherOps : 0;
-    }
-    values_used_ = first + (words + 7) / 8 * 8;
-    keys_used_ += line.size();
-    return first;
-  }
+  int64_t append(std::string_view name, int64_t words);
 
   template <class Row>
   Row* add_row(std::string_view table, std::string_view key = "") {
@@ -87,19 +54,7 @@ class Arena {
   static constexpr int kStepSlots = 1024, kStepWords = 104;
 
   // Each store is a release, so that none is seen before the stamp is cleared.
-  void add_step(std::span<const int64_t> words) {
-    const int64_t index = steps_[0][0]++;
-    std::atomic<int64_t>* slot = steps_[1 + index % kStepSlots];
-    slot[0] = 0;
-    int64_t check = index;
-    for (size_t i = 0; i < kStepWords - 2; ++i) {
-      const int64_t word = i < words.size() ? words[i] : 0;
-      slot[2 + i].store(word, std::memory_order_release);
-      check ^= word;
-    }
-    slot[1].store(check, std::memory_order_release);
-    slot[0].store(index + 1, std::memory_order_release);
-  }
+  void add_step(std::span<const int64_t> words);
 
   struct Trace {
     std::atomic<int64_t> asked, steps, begun, done, used, dropped;
@@ -107,13 +62,7 @@ class Arena {
   Trace& trace() { return trace_; }
 
   // One thread at a time.
-  void add_event(std::string_view line) {
-    if (!trace_.dropped && events_.write(trace_.used, line)) {
-      trace_.used += line.size();
-    } else {
-      ++trace_.dropped;
-    }
-  }
+  void add_event(std::string_view line);
 
  private:
   static constexpr int64_t kDroppedRows = 24, kOtherOps = 32;

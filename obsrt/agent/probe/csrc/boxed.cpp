@@ -1,17 +1,235 @@
-// The general path: ops with no typed kernel, mixed devices, modes and subclasses.
+// The general path: ops with no typed kernel, mixed devices, modes and subclasses, and the
+// steps of detail.h.
+#include <ATen/SequenceNumber.h>
+#include <ATen/record_function.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
-#include <sys/syscall.h>
+
+#include <sstream>
 
 #include "detail.h"
-#include "early.h"
+#include "export.h"
 #include "inspect.h"
-#include "placement.h"
+#include "levels.h"
+#include "sampler.h"
+#include "stack_dumper.h"
+#include "watch.h"
 
 // Unlike at::get_num_threads, it never sets the number for a new thread.
 extern "C" [[gnu::weak]] int omp_get_max_threads();
 
+namespace obsrt::detail {
+namespace {
+
+// Such an op costs about 2 us more. Each is followed by 2 ms without detail, so that is 0.1%.
+constexpr int64_t kPauseForEachOp = 2'000'000, kMostSavedUp = 4000 * kPauseForEachOp;
+constexpr int kFirstSteps = 3, kOpsForAName = 300, kCostOfACallback = 30, kMaxMarks = 256;
+constexpr size_t kMaxNodes = 1 << 17;
+constexpr double kKeptOfEarlierSteps = 0.7;
+
+bool is_affordable(const Thread& thread, int64_t credit = 0) {
+  return thread.detail.affordable_at <= steady_ns() + credit;
+}
+
+// The nodes made since the last op, as by a custom function, are this module's too.
+void claim_nodes(Thread& thread, Module* module) {
+  const uint64_t next = at::sequence_number::peek(), id = at::RecordFunction::currentThreadId();
+  const uint64_t first = std::exchange(thread.detail.sequence, next);
+  if (!module || first == next || !thread.detail.is_on) return;
+  std::lock_guard lock(shared.mutex);
+  if (shared.by_node.size() > kMaxNodes) shared.by_node.clear();
+  for (uint64_t each = first; each < next; ++each) shared.by_node[node_key(id, each)] = module;
+}
+
+std::unique_ptr<at::ObserverContext> begin_node(const at::RecordFunction& node) {
+  Detail& detail = this_thread().detail;
+  std::lock_guard lock(shared.mutex);
+  // After a node, the engine sums its gradients into those that wait, which for a tied weight takes
+  // longer than the node. If another thread or pass came between, this thread was waiting instead.
+  if (detail.ended_in_turn == shared.turns++ && detail.ended.module) {
+    const int64_t ns = ns_since(detail.ended.start);
+    detail.ended.module->backward_ns += ns;
+    if (!detail.nodes.empty()) detail.nodes.back().inner_ns += ns;
+  }
+  const auto known = shared.by_node.find(node_key(node.forwardThreadId(), node.seqNr()));
+  // A gradient is accumulated straight after its node, and a checkpoint has nodes inside its own.
+  Module* module = known != shared.by_node.end() ? known->second
+                   : !detail.nodes.empty()       ? detail.nodes.back().module
+                   : node.seqNr() < 0            ? detail.last_node_module
+                                                 : nullptr;
+  detail.nodes.push_back({detail.last_node_module = module, ticks(), 0});
+  return nullptr;
+}
+
+void end_node(const at::RecordFunction& function, at::ObserverContext*) {
+  Thread& thread = this_thread();
+  auto& nodes = thread.detail.nodes;
+  if (nodes.empty()) return;
+  const Detail::Node node = nodes.back();
+  nodes.pop_back();
+  const int64_t ns = ns_since(node.start);
+  if (!nodes.empty()) nodes.back().inner_ns += ns;
+  if (trace::is_on) {
+    const timeline::Own ours(thread, thread.running);
+    trace::write(thread, "node", function.name(), node.start, node.module);
+  }
+  std::lock_guard lock(shared.mutex);
+  if (node.module) node.module->backward_ns += ns - node.inner_ns;
+  thread.detail.ended = {node.module, ticks(), 0};
+  thread.detail.ended_in_turn = shared.turns;
+}
+
+}  // namespace
+
+void turn(Thread& thread, bool on) {
+  Detail& detail = thread.detail;
+  if (detail.cost) {
+    detail.affordable_at = std::max(detail.affordable_at, steady_ns() - kMostSavedUp) +
+                           std::exchange(detail.cost, 0) * kPauseForEachOp;
+  }
+  if (on && !detail.is_on) detail.sequence = at::sequence_number::peek();
+  if ((detail.is_on = on)) thread.takes_detour = true;
+}
+
+void decide(Thread& thread) {
+  Detail& detail = thread.detail;
+  turn(thread, false);
+  const bool is_first = detail.steps++ < kFirstSteps;
+  // For a model that the sampler does not know, it borrows from the time to come.
+  const int64_t credit = thread.has_unnamed_module ? kMostSavedUp : 0;
+  if (session.anatomy == Anatomy::kOff || !(is_first || session.anatomy == Anatomy::kFull ||
+                                            trace::is_on || is_affordable(thread, credit)))
+    return;
+  thread.has_unnamed_module = false;
+  turn(thread, true);
+  detail.cost = kCostOfACallback;
+  std::lock_guard lock(shared.mutex);
+  shared.backward_ns *= kKeptOfEarlierSteps;
+  for (auto& [_, module] : shared.by_name) module.backward_ns *= kKeptOfEarlierSteps;
+}
+
+bool attend(Thread& thread) {
+  stack_dumper::resume();
+  if (session.anatomy == Anatomy::kOff) return thread.takes_detour = bool(session.inspects), false;
+  sampler::start();
+  thread.python = frames::this_thread();
+  if (!thread.is_in_step) {
+    const bool goes_on = thread.detail.is_on && thread.detail.cost < kOpsForAName;
+    if (!goes_on) turn(thread, thread.has_unnamed_module && is_affordable(thread));
+    thread.has_unnamed_module = false;
+  }
+  const bool is_on = thread.detail.is_on || trace::is_on || session.anatomy == Anatomy::kFull;
+  thread.takes_detour = is_on || session.inspects;
+  return is_on;
+}
+
+Module* current_module(Thread& thread) {
+  frames::Address address = 0;
+  frames::walk_frames([&](frames::Address code, frames::Address locals) {
+    return code == module_call && (address = frames::InPlace::read(locals) & ~frames::kTags);
+  });
+  if (!address) return nullptr;
+  auto find = [&] {
+    std::lock_guard lock(shared.mutex);
+    return shared.module_at(address);
+  };
+  if (Module* known = find()) return known;
+  std::vector<int64_t> stack;
+  frames::walk_frames([&](frames::Address code, frames::Address locals) {
+    stack.insert(stack.end(), {int64_t(code), int64_t(locals)});
+    return false;
+  });
+  static const Callback& name = *new Callback("_obsrt::name_modules");
+  thread.detail.cost += kCostOfACallback;
+  name({stack});
+  return find();
+}
+
+bool count_mark(Detail& detail) {
+  detail.times_device &= detail.is_on && ++detail.marks <= kMaxMarks;
+  if (detail.times_device) detail.cost += kCostOfACallback;
+  return detail.times_device;
+}
+
+Phase phase_on_device(const Thread& thread) {
+  const bool may_be_forward = thread.phase == kOther || thread.phase == kOptimizer;
+  return may_be_forward && thread.detail.was_in_module ? kForward : Phase(thread.phase);
+}
+
+// Around an op.
+class Op {
+ public:
+  Op(Thread& thread, const Operator& op, const Devices& devices) : thread_(thread), op_(op) {
+    const timeline::Own ours(thread);
+    Detail& detail = thread.detail;
+    ++detail.cost;
+    if (devices.holds_input) detail.device = devices.chosen.index();
+    module_ = current_module(thread);
+    if (thread.phase != kBackward && detail.was_in_module != bool(module_)) {
+      static const Callback& mark = *new Callback("_obsrt::mark_phase");
+      if (count_mark(detail))
+        mark({int64_t{phase_on_device(thread)}, int64_t{detail.device}, false});
+      detail.was_in_module = module_;
+    }
+    detail.last_module = module_ || detail.nodes.empty() ? module_ : detail.nodes.back().module;
+    start_ = ticks();
+  }
+  ~Op() {
+    const int64_t end = ticks();
+    const timeline::Own ours(thread_);
+    if (trace::is_on)
+      trace::write(thread_, "op", op_.name, start_, thread_.detail.last_module, end);
+    claim_nodes(thread_, module_);
+    levels::look(thread_, false);
+  }
+  Op(const Op&) = delete;
+
+ private:
+  Thread& thread_;
+  const Operator& op_;
+  Module* module_;
+  int64_t start_;
+};
+
+void region(Thread& thread, const Operator& op, int device) noexcept {
+  Detail& detail = thread.detail;
+  if (device >= 0) detail.device = device;
+  ++detail.cost;
+  try {
+    const timeline::Own ours(thread);
+    Module* module = current_module(thread);
+    claim_nodes(thread, module);
+    if (thread.phase != kBackward) detail.was_in_module = module;
+    if (trace::is_on) trace::write(thread, "op", op.name, thread.region_start, module);
+  } catch (const std::exception&) {
+    // A C function cannot pass it on, and the module stays unnamed for now.
+  }
+}
+
+Pass::Pass()
+    : callback_(at::addThreadLocalCallback(at::RecordFunctionCallback(begin_node, end_node)
+                                               .scopes({at::RecordScope::BACKWARD_FUNCTION}))) {
+  std::lock_guard lock(shared.mutex);
+  ++shared.turns;
+}
+
+Pass::~Pass() {
+  at::removeCallback(callback_);
+  std::lock_guard lock(shared.mutex);
+  shared.backward_ns += ns_since(start_);
+  ++shared.turns;
+}
+
+}  // namespace obsrt::detail
+
 namespace obsrt {
 namespace {
+
+Registrations& registrations = *new Registrations;
+
+NameSet split_words(const char* text) {
+  std::istringstream words(text);
+  return {std::istream_iterator<std::string>(words), {}};
+}
 
 // Moves on whenever an op is deleted, since a new op may then reuse its handle.
 std::atomic<uint64_t> operators_epoch = 0;
@@ -27,7 +245,7 @@ Operator& operator_of(Thread& thread, const c10::OperatorHandle& handle) {
     thread.operators.clear();
     thread.operators_epoch = epoch;
   }
-  Operator*& known = thread.operators[handle];
+  Operator*& known = thread.operators[&handle.operator_name()];
   if (!known) known = &operator_named(handle.operator_name());
   return *known;
 }
@@ -48,6 +266,104 @@ Devices devices_of(c10::ArrayRef<c10::IValue> arguments, bool scan_inputs) {
   }
   return devices;
 }
+
+// One call's arguments, and the copies that stand in for some of them. It is the bridge to the
+// placer, which is Python and is called only for a likely mismatch.
+class PlacedCall {
+ public:
+  PlacedCall(Operator& op, c10::ArrayRef<c10::IValue> arguments)
+      : op_(op), arguments_(arguments.vec()) {}
+
+  const Stack& arguments() const { return arguments_; }
+
+  // Places the inputs before the op runs. True if any moved.
+  bool prepare() { return looks_mismatched() && ask_placer(std::nullopt); }
+
+  // Places the inputs after PyTorch refused them. True if the op should run again.
+  bool recover(const std::exception& error) {
+    // Only a plain RuntimeError may become a PlacementError, or handlers would stop matching.
+    if (typeid(error) == typeid(c10::Error)) {
+      return ask_placer(static_cast<const c10::Error&>(error).what_without_backtrace());
+    }
+    const std::string_view text = error.what();
+    constexpr std::string_view kFromPython = "RuntimeError: ";
+    return text.starts_with(kFromPython) &&
+           ask_placer(std::string(text.substr(kFromPython.size())));
+  }
+
+  // Carries writes from the copies to the program's own tensors, and returns those instead.
+  void finish(Stack& results) const {
+    if (written_.empty()) return;
+    static const Callback& write_back = *new Callback("_obsrt::write_back", Callback::kPlacers);
+    write_back({written_, stand_ins_});
+    for (c10::IValue& result : results) {
+      for (size_t i = 0; i < written_.size(); ++i) {
+        if (result.isTensor() && result.toTensor().is_same(stand_ins_[i])) result = written_[i];
+      }
+    }
+  }
+
+ private:
+  // As `Role` in obsrt/agent/placement/rules.py.
+  enum Role { kPlaced, kHostAllowed, kHostOnly, kAnywhere, kWritten };
+
+  const std::vector<int64_t>& roles() const {
+    const auto* roles = op_.roles.load(std::memory_order_acquire);
+    if (!roles || roles->size() != arguments_.size()) {
+      static const Callback& ask = *new Callback("_obsrt::roles", Callback::kPlacers);
+      roles = new std::vector(ask({op_.name, op_.overload})[0].toIntVector());
+      op_.roles.store(roles, std::memory_order_release);
+    }
+    return *roles;
+  }
+
+  // Keeps the everyday mixes, such as CPU indices and scalars, out of Python.
+  bool looks_mismatched() const {
+    const auto& role = roles();
+    Devices devices;
+    bool off_host = false;
+    for (size_t i = 0; i < std::min(role.size(), arguments_.size()); ++i) {
+      if (role[i] == kAnywhere) continue;
+      for_each_tensor(arguments_[i], [&](const at::Tensor& tensor) {
+        if (!tensor.defined()) return;
+        if (role[i] == kHostOnly) {
+          off_host |= !tensor.is_cpu();
+        } else if (!tensor.is_cpu() || role[i] == kWritten ||
+                   (role[i] == kPlaced && tensor.dim() > 0)) {
+          devices.add(tensor);
+        }
+      });
+    }
+    return off_host || devices.mixed();
+  }
+
+  bool ask_placer(std::optional<std::string> refusal) {
+    static const Callback& place = *new Callback("_obsrt::place", Callback::kPlacers);
+    c10::impl::GenericList boxed(c10::AnyType::get());
+    for (const c10::IValue& argument : arguments_) boxed.push_back(argument);
+    const Stack plan = place({op_.name, op_.overload, boxed, refusal});
+
+    const auto positions = plan[0].toIntVector(), items = plan[1].toIntVector();
+    const auto copies = plan[2].toTensorVector();
+    std::unordered_set<int64_t> own_lists;  // the caller's lists must stay as they are
+    for (size_t i = 0; i < copies.size(); ++i) {
+      c10::IValue& argument = arguments_.at(positions[i]);
+      if (!argument.isList()) {
+        argument = copies[i];
+        continue;
+      }
+      if (own_lists.insert(positions[i]).second) argument = argument.toList().copy();
+      argument.toList().set(items[i], copies[i]);
+    }
+    for (const at::Tensor& tensor : plan[3].toTensorVector()) written_.push_back(tensor);
+    for (const at::Tensor& tensor : plan[4].toTensorVector()) stand_ins_.push_back(tensor);
+    return !copies.empty();
+  }
+
+  Operator& op_;
+  Stack arguments_;
+  std::vector<at::Tensor> written_, stand_ins_;
+};
 
 // Where an op runs once its inputs are placed: host arguments aside, they now agree.
 c10::Device placed_device(const PlacedCall& call) {
@@ -117,6 +433,25 @@ void run_watched(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* 
 
 }  // namespace
 
+Callback::Callback(const char* name, Kind kind)
+    : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")), kind_(kind) {}
+
+Stack Callback::operator()(Stack arguments) const {
+  std::optional<timeline::Own> ours;
+  if (Thread& thread = this_thread(); kind_ != kPlacers)
+    ours.emplace(thread, kind_ == kInAnyOp && thread.running);
+  op_.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &arguments);
+  return arguments;
+}
+
+bool is_plain(const at::Tensor& tensor) {
+  constexpr DispatchKeySet kWrapped({DispatchKey::Python, DispatchKey::FuncTorchBatched,
+                                     DispatchKey::FuncTorchGradWrapper, DispatchKey::Batched,
+                                     DispatchKey::Functionalize, DispatchKey::ZeroTensor});
+  return tensor.defined() && !tensor.key_set().has_any(kWrapped) && !tensor.is_meta() &&
+         tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.has_storage();
+}
+
 void report_slow_host_op(const Operator& op, int64_t ns) {
   const int threads = omp_get_max_threads ? omp_get_max_threads() : 1;
   if (!session.has_copied && (threads == 1 || threads == session.harmless_threads)) return;
@@ -142,30 +477,6 @@ c10::Device with_index(c10::Device device) noexcept {
   } catch (const std::exception&) {
     return device;  // the op failed for the same reason, and reports it
   }
-}
-
-Thread& adopt_thread() {
-  static const pthread_key_t at_exit = [] {
-    pthread_key_t key;
-    pthread_key_create(&key, [](void* state) {
-      thread_state = nullptr;
-      static_cast<Thread*>(state)->release();
-    });
-    return key;
-  }();
-  char name[16] = "";
-  pthread_getname_np(pthread_self(), name, sizeof name);
-  Thread& thread = *(thread_state = Thread::claim());
-  pthread_setspecific(at_exit, &thread);
-  thread.keys = &c10::impl::raw_local_dispatch_key_set;
-  thread.id = syscall(SYS_gettid);
-  thread.running = nullptr;
-  thread.backward_depth = 0;
-  thread.begin_afresh();
-  std::lock_guard lock(shared_mutex);
-  thread.pass_on();  // what the last thread in its place has left
-  thread.is_worker = std::string_view(name).starts_with("pt_autograd");
-  return thread;
 }
 
 void boxed_kernel(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack) {
@@ -205,5 +516,25 @@ void register_boxed_fallback(Registrations& registrations) {
   registrations.push_back(dispatcher.registerFallback(
       kOpKey, c10::KernelFunction::makeFromBoxedFunction<&boxed_kernel>(), "obsrt"));
 }
+
+// Registers the kernels, in about 20 ms. Returns null, or why it failed.
+OBSRT_EXPORT const char* obsrt_install(const char* host_argument_ops, const char* syncing_ops,
+                                       const char* set_up) {
+  static std::string failure;
+  try {
+    ops_with_host_arguments = split_words(host_argument_ops);
+    if (set_up_ops.empty()) set_up_ops = split_words(set_up);
+    register_boxed_fallback(registrations);
+    register_typed_kernels(registrations);
+    register_transfer_kernels(registrations, split_words(syncing_ops));
+    return nullptr;
+  } catch (const std::exception& error) {
+    registrations.clear();
+    return (failure = error.what()).c_str();
+  }
+}
+
+// Makes way for the Python probe. Unlike obsrt_stop, not safe while other threads run ops.
+OBSRT_EXPORT void obsrt_uninstall() { registrations.clear(); }
 
 }  // namespace obsrt

@@ -5,10 +5,6 @@
 #include <chrono>
 #include <cstdint>
 
-#if defined(__x86_64__)
-#include <cpuid.h>
-#endif
-
 namespace obsrt {
 
 inline int64_t steady_ns() {
@@ -35,40 +31,12 @@ class Clock {
 
   int64_t to_ticks(int64_t ns) const { return double(ns) * kSteady / scale_; }
 
+  // Takes 2 ms. Called once, before any kernel is registered.
   void calibrate();
 
  private:
   static constexpr uint64_t kSteady = uint64_t{1} << 32;
   uint64_t scale_ = kSteady;  // the nanoseconds in 2^32 ticks
 };
-
-// Takes 2 ms. Called once, before any kernel is registered.
-inline void Clock::calibrate() {
-#if defined(__x86_64__)
-  unsigned a, b, c, features;
-  constexpr unsigned kInvariantCounter = 1 << 8;
-  if (!__get_cpuid(0x80000007, &a, &b, &c, &features) || !(features & kInvariantCounter)) return;
-  scale_ = 0;
-
-  struct Reading {
-    int64_t ticks, ns, slack;
-  };
-  // The tightest of several tries, so that losing the CPU between two reads skews nothing.
-  auto read_both = [this] {
-    Reading best{0, 0, INT64_MAX};
-    for (int i = 0; i < 8; ++i) {
-      const int64_t before = ticks(), ns = steady_ns(), slack = ticks() - before;
-      if (slack < best.slack) best = {before + slack / 2, ns, slack};
-    }
-    return best;
-  };
-  const Reading first = read_both();
-  while (steady_ns() - first.ns < 2'000'000) {
-  }
-  const Reading last = read_both();
-  scale_ = (double(kSteady) * (last.ns - first.ns) / (last.ticks - first.ticks));
-  scale_ += scale_ == kSteady;
-#endif
-}
 
 }  // namespace obsrt

@@ -5,10 +5,6 @@
 // used.
 #pragma once
 
-#include <sys/uio.h>
-#include <unistd.h>
-
-#include <algorithm>
 #include <cstdint>
 #include <cstring>
 
@@ -36,32 +32,14 @@ struct InPlace {
   }
 };
 
-// While a layout is checked, copies go through this pipe, which no sandbox denies.
-inline int pipe_ends[2] = {-1, -1};
-
 // Whether other threads' frames can be read.
 inline bool are_copyable = false;
 
 // For memory that may not be there. It reads as zero if so.
 struct ByCopy {
-  static bool copy(void* to, Address from, size_t bytes) {
-    if (pipe_ends[0] >= 0) return copy_through_pipe(static_cast<char*>(to), from, bytes);
-    const iovec local{to, bytes}, remote{reinterpret_cast<void*>(from), bytes};
-    return process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == ssize_t(bytes);
-  }
+  static bool copy(void* to, Address from, size_t bytes);
 
-  static Address read(Address at) {
-    Address word = 0;
-    return copy(&word, at, sizeof word) ? word : 0;
-  }
-
-  static bool copy_through_pipe(char* to, Address from, size_t bytes) {
-    for (ssize_t done; bytes; to += done, from += done, bytes -= done) {
-      done = write(pipe_ends[1], reinterpret_cast<void*>(from), std::min<size_t>(bytes, 4096));
-      if (done <= 0 || ::read(pipe_ends[0], to, done) != done) return false;
-    }
-    return true;
-  }
+  static Address read(Address at);
 };
 
 constexpr Address kTags = 7;  // of a reference, from 3.14

@@ -1,14 +1,673 @@
 // Looks at ops' tensors for the tracking of memory and the check of numerics, and at their errors.
 #include "inspect.h"
 
+#include <ATen/SequenceNumber.h>
+#include <ATen/ops/aminmax.h>
+#include <ATen/ops/zeros.h>
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/function.h>
+#include <torch/csrc/autograd/graph_task.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <cmath>
+
+#include "detail.h"
 #include "export.h"
 #include "levels.h"
-#include "numerics.h"
-#include "placement.h"
-#include "search.h"
+#include "watch.h"
 
 namespace obsrt {
 namespace {
+
+// Numbers for the lines and modules of ops. obsrt/agent/events/op_lines.py has their names.
+namespace origins {
+
+constexpr size_t kMaxNodes = 1 << 18;
+
+struct Origin {
+  int64_t id = 0, step = 0;
+};
+
+struct State {
+  std::mutex mutex;  // never held around Python code
+  own::Map<uint64_t, int64_t> by_stack;
+  own::Map<uint64_t, Origin> by_node;  // of autograd's graph
+};
+
+std::atomic<State*> state = new State;
+
+int64_t of_this_stack(Thread& thread) {
+  static const Callback& ask = *new Callback("_obsrt::origin");
+  State& known = *state;
+  const Module* module = frames::are_readable() ? detail::current_module(thread) : nullptr;
+  uint64_t hash = 0;
+  if (frames::are_readable()) {
+    frames::walk(frames::innermost(), [&](frames::Address code, frames::Address position) {
+      hash = stacks::mix(stacks::mix(hash, code), position);
+      return false;
+    });
+  }
+  if (hash) {
+    hash = stacks::mix(hash, reinterpret_cast<uint64_t>(module));
+    std::lock_guard lock(known.mutex);
+    if (const auto found = known.by_stack.find(hash); found != known.by_stack.end())
+      return found->second;
+  }
+  const int64_t id = ask({module ? module->name : ""})[0].toInt();
+  std::lock_guard lock(known.mutex);
+  if (hash && id) known.by_stack[hash] = id;
+  return id;
+}
+
+Origin of_node(uint64_t thread, uint64_t sequence) {
+  State& known = *state;
+  std::lock_guard lock(known.mutex);
+  const auto found = known.by_node.find(detail::node_key(thread, sequence));
+  return found == known.by_node.end() ? Origin{} : found->second;
+}
+
+bool is_in_backward() { return bool(torch::autograd::get_current_node()); }
+
+// In a backward pass, that of the op which is being differentiated.
+Origin of_this_op(Thread& thread) {
+  int64_t id = 0;
+  if (const auto node = torch::autograd::get_current_node(); node && !at::GradMode::is_enabled())
+    id = of_node(node->thread_id(), node->sequence_nr()).id;
+  return {id ? id : of_this_stack(thread), thread.arena->step()};
+}
+
+// The nodes that this thread has made from number `first` on.
+void claim_nodes(uint64_t first, Origin origin) {
+  State& known = *state;
+  std::lock_guard lock(known.mutex);
+  if (known.by_node.size() > kMaxNodes) known.by_node.clear();
+  for (uint64_t each = first; each < at::sequence_number::peek(); ++each)
+    known.by_node[detail::node_key(at::RecordFunction::currentThreadId(), each)] = origin;
+}
+
+}  // namespace origins
+
+// Finds the first op that makes a NaN or an infinity.
+//
+// Each tensor's least and greatest value go into a buffer on its own device. The buffers are read
+// at the end of the step, which is the only wait, and the ops are then judged in their order.
+namespace numerics {
+
+constexpr int64_t kSlots = 1 << 18;              // tensors of one type on one device, in a step
+constexpr size_t kMaxOps = 1 << 18;              // likewise
+constexpr int64_t kReadEveryNs = 5'000'000'000;  // in a program with no steps
+constexpr int kSkipsOfAHealthyScaler = 24;       // in a row; each halves its scale
+
+enum Flaw { kNan = 1, kPlusInfinity = 2, kMinusInfinity = 4 };
+
+int flaws_of(double value) {
+  return std::isnan(value)    ? kNan
+         : !std::isinf(value) ? 0
+         : value > 0          ? kPlusInfinity
+                              : kMinusInfinity;
+}
+
+struct Buffer {
+  at::Tensor extremes, on_host;
+  int64_t used = 0;
+};
+
+struct Seen {
+  const void* storage;
+  const Buffer* buffer;
+  int64_t slot;
+  bool is_single;
+
+  int flaws() const {
+    const double* pair = buffer->on_host.const_data_ptr<double>() + 2 * slot;
+    return flaws_of(pair[0]) | flaws_of(pair[1]);
+  }
+};
+
+struct Call {
+  const Operator* op;
+  origins::Origin origin;
+  bool in_backward;
+  int given_flaws = 0;  // of its numbers; all of them, if its result is not initialized
+  uint64_t epoch = 0;
+  std::vector<Seen> inputs = {}, outputs = {};
+};
+
+// An op that may be at fault. `why` is as in `NonfiniteKey`.
+struct Source {
+  const Call* call = nullptr;
+  const char* why = "";
+  int flaws = 0;
+};
+
+struct Fault {
+  std::string op, why;
+  origins::Origin origin;
+  bool in_backward;
+  int flaws;
+  std::pair<uint64_t, const Call*> order;
+};
+
+class Checker {
+ public:
+  std::mutex mutex;  // for all of it; never held around Python code
+  uint64_t epoch = 0;
+
+  // With obsrt's keys and autograd's off.
+  void look(const at::Tensor& tensor, std::vector<Seen>& into) {
+    Buffer& buffer =
+        buffers_[{tensor.device().type(), tensor.device().index(), tensor.scalar_type()}];
+    if (!buffer.extremes.defined()) {
+      const c10::InferenceMode for_good(false);
+      buffer.extremes = at::zeros({2 * kSlots}, tensor.options().requires_grad(false));
+    }
+    if (buffer.used == kSlots) return;
+    at::Tensor least = buffer.extremes.select(0, 2 * buffer.used),
+               greatest = buffer.extremes.select(0, 2 * buffer.used + 1);
+    at::aminmax_out(least, greatest, tensor);
+    into.push_back(
+        {tensor.storage().unsafeGetStorageImpl(), &buffer, buffer.used++, tensor.numel() == 1});
+    is_full_ |= buffer.used > kSlots / 2;
+  }
+
+  void add(Call call) {
+    if (call.epoch == epoch) calls_.push_back(std::move(call));
+  }
+
+  bool is_due() const {
+    return is_full_ || calls_.size() > kMaxOps ||
+           (!session.has_steps && steady_ns() - read_at_ > kReadEveryNs);
+  }
+
+  // The first fault of each line, in their order.
+  std::vector<Fault> read(bool ends_step) {
+    for (auto& [_, buffer] : buffers_) {
+      if (!buffer.used) continue;
+      const c10::Device device = buffer.extremes.device();
+      if (!device.is_cpu())  // for the ops on every stream
+        c10::impl::getDeviceGuardImpl(device.type())->synchronizeDevice(device.index());
+      buffer.on_host = buffer.extremes.slice(0, 0, 2 * buffer.used).to(at::kCPU).to(at::kDouble);
+      buffer.used = 0;
+    }
+    for (const Call& call : calls_) judge(call);
+    if (ends_step && !has_scaler_) accuse_gradients();
+    calls_.clear();
+    sources_.clear();
+    ++epoch, is_full_ = false, read_at_ = steady_ns();
+    return std::exchange(faults_, {});
+  }
+
+ private:
+  void judge(const Call& call) {
+    if (call.op->name == "aten::_amp_foreach_non_finite_check_and_unscale_") {
+      has_scaler_ = is_unscaled_ = true;
+    } else if (call.op->name == "aten::_amp_update_scale_") {
+      skips_ = of_gradients_.empty() ? 0 : skips_ + 1;
+      if (skips_ >= kSkipsOfAHealthyScaler) accuse_gradients();
+      of_gradients_.clear();
+      is_unscaled_ = false;
+    }
+    int given = call.given_flaws;
+    std::optional<Source> inherited;
+    if (given & kNan) inherited.emplace();  // which excuses all that follows
+    for (const Seen& input : call.inputs) {
+      if (!input.flaws()) continue;
+      given |= input.flaws();
+      const auto found = sources_.find(input.storage);
+      if (found != sources_.end() && !inherited) inherited = found->second;
+    }
+    for (const Seen& output : call.outputs) {
+      const int flaws = output.flaws();
+      if (!flaws) continue;
+      const std::optional<Source> source = source_of(call, given, flaws, inherited);
+      if (!source) {
+        sources_.erase(output.storage);
+        continue;
+      }
+      sources_[output.storage] = *source;
+      for (const Seen& input : call.inputs) {  // whose first use explains its later ones
+        if (input.flaws() & kNan) sources_.try_emplace(input.storage, *source);
+      }
+      if (source->call && does_harm(*source, call, output)) accuse(*source);
+    }
+  }
+
+  static std::optional<Source> source_of(const Call& call, int given, int flaws,
+                                         std::optional<Source> inherited) {
+    if (inherited) return inherited;
+    if (!given) return Source{&call, "finite", flaws};
+    if (given & kNan) return Source{&call, "given", kNan};
+    if (flaws & kNan) return Source{&call, "infinite", flaws};
+    return std::nullopt;  // a mask, on its way
+  }
+
+  static bool does_harm(const Source& source, const Call& call, const Seen& output) {
+    // Data may have gaps that the program fills, and the logarithm of zero may be a mask.
+    if (source.why == std::string_view("given")) return call.in_backward;
+    return output.flaws() != kMinusInfinity || output.is_single || call.in_backward;
+  }
+
+  void accuse(const Source& source) {
+    const Call& call = *source.call;
+    // A scaler expects gradients to overflow now and then, and skips those steps.
+    auto& faults = call.in_backward || is_unscaled_ ? of_gradients_ : faults_;
+    auto is_it = [&](const Fault& each) { return each.origin.id == call.origin.id; };
+    if (faults.size() < 64 && std::ranges::none_of(faults, is_it))
+      faults.push_back(
+          {call.op->name, source.why, call.origin, call.in_backward, source.flaws, {epoch, &call}});
+  }
+
+  void accuse_gradients() {
+    for (Fault& each : std::exchange(of_gradients_, {})) faults_.push_back(std::move(each));
+    std::ranges::stable_sort(faults_, {}, &Fault::order);
+  }
+
+  std::map<std::tuple<c10::DeviceType, int, at::ScalarType>, Buffer> buffers_;
+  std::vector<Call> calls_;
+  std::unordered_map<const void*, Source> sources_;  // of the flaws in each storage
+  std::vector<Fault> faults_, of_gradients_;
+  bool is_full_ = false, has_scaler_ = false, is_unscaled_ = false;
+  int skips_ = 0;
+  int64_t read_at_ = steady_ns();
+};
+
+std::atomic<Checker*> checker = nullptr;  // null while the check is off
+std::atomic<int> captures = 0;            // of CUDA graphs, which would take in the check
+
+}  // namespace numerics
+
+// Which op made each block of memory, and which graph keeps it, while memory is tracked.
+//
+// All of it is noted as tensors pass through ops, and held by weak references. None of those is
+// ever made strong, so nothing that the program lets go of lives longer.
+namespace tracking {
+
+using torch::autograd::Node;
+
+constexpr size_t kMaxEntries = 1 << 20;
+constexpr int64_t kMaxOps = 500'000;  // in a step, since the steps may have come to an end
+
+// Torch 2.13 changed the kind of pointer.
+template <class T>
+std::weak_ptr<T> weaken(const std::shared_ptr<T>& strong) {
+  return strong;
+}
+template <class T>
+c10::weak_intrusive_ptr<T> weaken(const c10::intrusive_ptr<T>& strong) {
+  return c10::weak_intrusive_ptr<T>(strong);
+}
+
+struct Block {
+  WeakStorage storage;
+  origins::Origin origin;
+  uint64_t savers[2] = {};  // the first call that has saved it for a backward pass, and the last
+};
+
+// The nodes of autograd's graph that one op or custom function has made, by the key of the first.
+struct Call {
+  decltype(weaken(std::declval<Node&>().getptr())) result;
+  uint64_t end;
+  int64_t origin;
+  own::Vector<uint64_t> inputs;  // their nodes' keys
+  bool has_run = false;          // in a backward pass, which let go of what it had saved
+  int64_t holder = 0;            // the origin of the last call that leads to it
+};
+
+struct State {
+  std::mutex mutex;
+  own::Map<const c10::StorageImpl*, Block> blocks;
+  own::SortedMap<uint64_t, Call> calls;
+  size_t prune_at = 1024;
+
+  Call* call_of(uint64_t node) {
+    const auto after = calls.upper_bound(node);
+    if (after == calls.begin() || node >= std::prev(after)->second.end) return nullptr;
+    return &std::prev(after)->second;
+  }
+
+  // Takes the mutex itself, since a node's destructor may wait for the GIL.
+  void prune(bool only_if_due = false) {
+    decltype(calls) ended;
+    std::lock_guard lock(mutex);
+    if (only_if_due && blocks.size() + calls.size() < prune_at) return;
+    std::erase_if(blocks, [](const auto& each) { return each.second.storage.expired(); });
+    for (auto each = calls.begin(); each != calls.end();) {
+      const auto call = each++;
+      if (call->second.result.expired()) ended.insert(calls.extract(call));
+    }
+    prune_at = 2 * (blocks.size() + calls.size()) + 1024;
+  }
+};
+
+std::atomic<State*> state = new State;
+Relaxed<bool> is_on;
+std::atomic<int64_t> ops_left = 0;
+
+// Zero for none, and for one that only stores a gradient.
+uint64_t key_of(const Node* node) {
+  if (!node || node->sequence_nr() == UINT64_MAX) return 0;
+  return detail::node_key(node->thread_id(), node->sequence_nr());
+}
+
+// As it is stored. Asking a view for its grad_fn may replace that, and so change a gradient.
+Node* node_of(const at::Tensor& tensor) { return torch::autograd::impl::grad_fn_unsafe(tensor); }
+
+// Around one op. Its arguments must have as many references afterwards as before, but for its own.
+class Op {
+ public:
+  Op(origins::Origin origin, const std::vector<const at::Tensor*>& given) : origin_(origin) {
+    State& all = *state;
+    std::lock_guard lock(all.mutex);
+    if (const auto running = torch::autograd::get_current_node()) {
+      if (Call* call = all.call_of(key_of(running.get())))
+        call->has_run |= !torch::autograd::get_current_graph_task_keep_graph();
+    }
+    for (const at::Tensor* each : given) {
+      given_.push_back({storage_of(*each), references(*each)});
+      if (const uint64_t key = key_of(node_of(*each))) {
+        inputs_.push_back(key);
+        if (!all.call_of(key)) add_unseen(all, *node_of(*each));
+      }
+    }
+    if (at::GradMode::is_enabled() && !parts) {
+      parts = &parts_;
+      callback_ = at::addThreadLocalCallback(at::RecordFunctionCallback(nullptr, end_part)
+                                                 .needsOutputs(true)
+                                                 .scopes({at::RecordScope::FUNCTION}));
+    }
+  }
+  ~Op() {
+    if (callback_) at::removeCallback(*callback_), parts = nullptr;
+  }
+  Op(const Op&) = delete;
+
+  // `given` are the same tensors as before.
+  void finish(const std::vector<const at::Tensor*>& given,
+              const std::vector<const at::Tensor*>& results) {
+    State& all = *state;
+    all.prune(true);
+    std::lock_guard lock(all.mutex);
+    if (all.blocks.size() + all.calls.size() >= kMaxEntries) return;
+    // A custom function turns both modes off, and its node is the thread's latest.
+    const bool is_in_function = !at::GradMode::is_enabled() && !origins::is_in_backward() &&
+                                !c10::AutogradState::get_tls_state().get_fw_grad_mode() &&
+                                !c10::InferenceMode::is_enabled();
+    const uint64_t saver = is_in_function ? first_node_ - 1 : add_call(all, results);
+    auto save = [&](const c10::StorageImpl* storage) {
+      const auto found = all.blocks.find(storage);
+      if (!saver || found == all.blocks.end()) return;
+      uint64_t (&savers)[2] = found->second.savers;
+      savers[bool(savers[0])] = saver;
+    };
+    auto is_result = [&](const c10::StorageImpl* storage) {
+      return std::ranges::any_of(results, [&](auto* each) { return storage_of(*each) == storage; });
+    };
+    std::unordered_set<const c10::StorageImpl*> old;
+    for (size_t i = 0; i < given.size(); ++i) {
+      old.insert(given_[i].storage);
+      const bool is_referred_to = references(*given[i]) > given_[i].references;
+      if (saver && (is_in_function || (is_referred_to && !is_result(given_[i].storage))))
+        save(given_[i].storage);
+    }
+    for (const at::Tensor* each : results) {
+      if (old.contains(storage_of(*each))) continue;
+      const size_t users = each->storage().use_count();
+      all.blocks.try_emplace(storage_of(*each), each->storage().getWeakStorageImpl(), origin_);
+      if (is_in_function || users > 1u + each->is_view()) save(storage_of(*each));
+    }
+    // What outlives the op, and is no result, has been saved.
+    for (const WeakStorage& each : parts_) {
+      const c10::StorageImpl* storage = each._unsafe_get_target();
+      if (saver && !each.expired() && !old.contains(storage) &&
+          all.blocks.try_emplace(storage, each, origin_).second)
+        save(storage);
+    }
+  }
+
+ private:
+  struct Given {
+    const c10::StorageImpl* storage;
+    size_t references;
+  };
+
+  static const c10::StorageImpl* storage_of(const at::Tensor& tensor) {
+    return tensor.storage().unsafeGetStorageImpl();
+  }
+
+  static size_t references(const at::Tensor& tensor) {
+    return tensor.use_count() + tensor.storage().use_count();
+  }
+
+  static void end_part(const at::RecordFunction& part, at::ObserverContext*) {
+    for (const c10::IValue& result : part.outputs()) {
+      if (parts && result.isTensor() && is_plain(result.toTensor()))
+        parts->push_back(result.toTensor().storage().getWeakStorageImpl());
+    }
+  }
+
+  // One of a custom function, or from before the tracking.
+  static void add_unseen(State& all, Node& node) {
+    if (all.calls.size() >= kMaxEntries) return;
+    own::Vector<uint64_t> inputs;
+    for (const auto& edge : node.next_edges()) inputs.push_back(key_of(edge.function.get()));
+    all.calls.try_emplace(key_of(&node), weaken(node.getptr()), key_of(&node) + 1, 0, inputs);
+  }
+
+  // Returns its key, or zero if the op has made no node.
+  uint64_t add_call(State& all, const std::vector<const at::Tensor*>& results) {
+    const uint64_t end = next_node();
+    for (const at::Tensor* each : results) {
+      Node* node = node_of(*each);
+      if (key_of(node) < first_node_ || key_of(node) >= end) continue;
+      all.calls.try_emplace(first_node_, weaken(node->getptr()), end, origin_.id, inputs_);
+      return first_node_;
+    }
+    return 0;
+  }
+
+  static uint64_t next_node() {
+    return detail::node_key(at::RecordFunction::currentThreadId(), at::sequence_number::peek());
+  }
+
+  static inline thread_local own::Vector<WeakStorage>* parts = nullptr;
+
+  const origins::Origin origin_;
+  const uint64_t first_node_ = next_node();
+  own::Vector<Given> given_;
+  own::Vector<uint64_t> inputs_;
+  own::Vector<WeakStorage> parts_;  // the results of the ops inside it
+  std::optional<at::CallbackHandle> callback_;
+};
+
+// Calls `visit(storage, origin, holder)` for each block that is still there. The holder is the
+// origin of the result that keeps the graph which has saved the block, or -1 if no graph has.
+template <class Visit>
+void for_each_block(Visit visit) {
+  State& all = *state;
+  all.prune();
+  std::lock_guard lock(all.mutex);
+  for (auto& [_, call] : all.calls) call.holder = 0;
+  for (auto each = all.calls.rbegin(); each != all.calls.rend(); ++each) {
+    Call& call = each->second;
+    if (!call.holder) call.holder = call.origin;
+    for (const uint64_t key : call.inputs) {
+      if (Call* input = all.call_of(key); input && !input->holder) input->holder = call.holder;
+    }
+  }
+  for (const auto& [storage, block] : all.blocks) {
+    int64_t holder = -1;
+    for (const uint64_t key : block.savers) {
+      if (const Call* saver = all.call_of(key); saver && !saver->has_run) holder = saver->holder;
+    }
+    visit(*storage, block.origin, holder);
+  }
+}
+
+}  // namespace tracking
+
+// Finds the role of each block of memory, after an out-of-memory error.
+//
+// It looks at all of Python's objects. From start to end it holds the GIL and runs no Python code,
+// so no other thread can tell: one that met a reference of ours to a tuple that it is building
+// would die of a SystemError.
+namespace search {
+
+// As `ROLES` in obsrt/agent/memory/holders.py.
+enum Role { kParameter, kBuffer, kGradient, kOptimizerState, kSaved, kOtherTensor };
+
+// The order of the tuple that Python passes.
+enum Tool {
+  kTensorType,
+  kParameterType,
+  kModuleType,
+  kOptimizerType,
+  kObjects,
+  kReferents,
+  kBase,
+  kGradFn
+};
+
+class Search {
+ public:
+  using Blocks = own::Map<const c10::StorageImpl*, Role>;
+
+  explicit Search(PyObject* tools) : tools_(tools), was_collecting_(PyGC_Disable()) {}
+  ~Search() {
+    for (PyObject* each : held_) Py_DecRef(each);
+    if (was_collecting_) PyGC_Enable();
+  }
+  Search(const Search&) = delete;
+
+  // The blocks live for as long as the search.
+  const Blocks& run(bool reads_graphs) {
+    own::Vector<PyObject*> tensors;
+    for_each(hold(PyObject_CallFunction(tool(kObjects), nullptr)), [&](PyObject* each) {
+      if (is(each, kTensorType)) {
+        tensors.push_back(each);
+        if (is(each, kParameterType)) add(each, kParameter);
+      } else if (is(each, kModuleType)) {
+        add(attribute(each, "_buffers"), kBuffer);
+      } else if (is(each, kOptimizerType)) {
+        add_states(attribute(each, "state"));
+      }
+    });
+    for (PyObject* each : tensors) {
+      const at::Tensor& tensor = tensor_of(each);
+      if (!tensor.defined()) continue;
+      if (const auto* meta = torch::autograd::impl::get_autograd_meta(tensor))
+        add(meta->grad_, kGradient);
+      // A view's own node saves nothing, and asking for it may replace it.
+      if (!reads_graphs || !tracking::node_of(tensor)) continue;
+      PyObject* base = tensor.is_view() ? ask(kBase, each) : each;
+      if (base && !tensor_of(base).is_view()) add_graph(ask(kGradFn, base));
+    }
+    return blocks_;
+  }
+
+ private:
+  static constexpr size_t kMaxNodes = 500'000;
+  static constexpr int kDepth = 4;  // of containers and subclasses around a tensor
+
+  PyObject* tool(Tool which) const { return PyTuple_GetItem(tools_, which); }
+
+  bool is(PyObject* object, Tool type) const {
+    return PyType_IsSubtype(python::type_of(object), tool(type));
+  }
+
+  static const at::Tensor& tensor_of(PyObject* object) {
+    return *reinterpret_cast<const at::Tensor*>(reinterpret_cast<char*>(object) + 16);
+  }
+
+  // Takes a new reference, or null for a question that was refused.
+  PyObject* hold(PyObject* object) {
+    object ? held_.push_back(object) : PyErr_Clear();
+    return object;
+  }
+
+  PyObject* ask(Tool question, PyObject* object) {
+    return hold(PyObject_CallFunction(tool(question), "(O)", object));
+  }
+
+  // From the object's own dictionary, since its class may compute attributes.
+  PyObject* attribute(PyObject* object, const char* name) {
+    PyObject* own = hold(PyObject_GenericGetDict(object, nullptr));
+    return own ? PyDict_GetItemString(own, name) : nullptr;
+  }
+
+  template <class Visit>
+  static void for_each(PyObject* items, Visit visit) {
+    const bool is_list = items && python::type_of(items) == &PyList_Type;
+    if (!is_list && !(items && python::type_of(items) == &PyTuple_Type)) return;
+    for (long i = 0; i < PyObject_Size(items); ++i)
+      visit((is_list ? PyList_GetItem : PyTuple_GetItem)(items, i));
+  }
+
+  void add(const at::Tensor& tensor, Role role, int depth = kDepth) {
+    if (is_plain(tensor)) {
+      Role& known =
+          blocks_.try_emplace(tensor.storage().unsafeGetStorageImpl(), role).first->second;
+      known = std::min(known, role);
+    } else if (tensor.defined()) {  // a subclass keeps the real ones among its attributes
+      add_parts(tensor.unsafeGetTensorImpl()->pyobj_slot()->load_pyobj(), role, depth);
+    }
+  }
+
+  void add(PyObject* object, Role role, int depth = kDepth) {
+    if (!object) return;
+    if (is(object, kTensorType)) return add(tensor_of(object), role, depth);
+    for (PyObject* kind : {&PyDict_Type, &PyList_Type, &PyTuple_Type}) {
+      if (PyType_IsSubtype(python::type_of(object), kind)) add_parts(object, role, depth);
+    }
+  }
+
+  void add_parts(PyObject* object, Role role, int depth) {
+    if (!object || !depth) return;
+    for_each(ask(kReferents, object), [&](PyObject* part) { add(part, role, depth - 1); });
+  }
+
+  // The keys are parameters.
+  void add_states(PyObject* states) {
+    if (states && PyType_IsSubtype(python::type_of(states), &PyDict_Type))
+      for_each(hold(PyDict_Values(states)), [&](PyObject* each) { add(each, kOptimizerState); });
+  }
+
+  void add_graph(PyObject* root) {
+    for (own::Vector<PyObject*> unvisited{root}; !unvisited.empty() && seen_.size() < kMaxNodes;) {
+      PyObject* node = unvisited.back();
+      unvisited.pop_back();
+      if (!node || python::is_none(node) || !seen_.emplace(node, true).second) continue;
+      for_each(hold(PyObject_GetAttrString(node, "next_functions")),
+               [&](PyObject* edge) { unvisited.push_back(PyTuple_GetItem(edge, 0)); });
+      // As they are stored. Unpacking them would run the program's hooks.
+      auto add_saved = [&](PyObject* saved) {
+        add(hold(PyObject_GetAttrString(saved, "data")), kSaved);
+      };
+      for (PyObject* name : saved_names(python::type_of(node))) {
+        if (PyObject* saved = hold(PyObject_GetAttr(node, name)))
+          python::type_of(saved) == &PyTuple_Type ? for_each(saved, add_saved) : add_saved(saved);
+      }
+    }
+  }
+
+  const own::Vector<PyObject*>& saved_names(PyObject* type) {
+    const auto [known, is_new] = saved_names_.try_emplace(type);
+    own::Vector<PyObject*>& names = known->second;
+    for_each(is_new ? hold(PyObject_Dir(type)) : nullptr, [&](PyObject* name) {
+      const char* text = PyUnicode_AsUTF8AndSize(name, nullptr);
+      if (text && std::string_view(text).starts_with("_raw_saved_")) names.push_back(name);
+    });
+    return names;
+  }
+
+  PyObject* const tools_;
+  const bool was_collecting_;
+  own::Vector<PyObject*> held_;
+  own::Map<PyObject*, bool> seen_;
+  own::Map<PyObject*, own::Vector<PyObject*>> saved_names_;
+  Blocks blocks_;
+};
+
+}  // namespace search
 
 // Nobody sees the ops that are called meanwhile: not obsrt, autograd, a mode or the profiler.
 struct Unseen {
@@ -194,8 +853,8 @@ int64_t note_failure(Thread& thread, const Operator& op, int device) noexcept {
     }
     const timeline::Own ours(thread);
     static const Callback& tell = *new Callback("_obsrt::out_of_memory");
-    tell({op.name, device_names.name(device), origins::of_this_op(thread).id,
-          origins::is_in_backward(), message});
+    tell({op.name, device_name(device), origins::of_this_op(thread).id, origins::is_in_backward(),
+          message});
   } catch (...) {
     // The program's own error is on its way.
   }
@@ -204,10 +863,8 @@ int64_t note_failure(Thread& thread, const Operator& op, int device) noexcept {
 
 void note_device(int slot) noexcept {
   try {
-    const c10::Device device(device_names.name(slot));
-    if (!device.has_index() || device.index() >= levels::kGpus) return;
-    levels::gpu_type = device.type();
-    if (levels::gpus_in_use.fetch_or(1u << device.index()) >> device.index() & 1) return;
+    const c10::Device device(device_name(slot));
+    if (!levels::add_gpu(device)) return;
     static const Callback& tell = *new Callback("_obsrt::first_use");
     tell({device});
   } catch (...) {

@@ -3,12 +3,17 @@
 
 #include <c10/util/FunctionRef.h>
 
-#include "watch.h"
+#include "thread.h"
+
+namespace c10 {
+struct FunctionSchema;
+struct IValue;
+}  // namespace c10
 
 namespace obsrt::inspect {
 
 // Runs an op whose arguments are on the stack, and looks at them and at its results.
-void around(Thread&, const Operator&, const c10::FunctionSchema&, Stack&,
+void around(Thread&, const Operator&, const c10::FunctionSchema&, std::vector<c10::IValue>& stack,
             c10::function_ref<void()>);
 
 bool checks_numerics();

@@ -24,6 +24,8 @@ struct Shared {
   uint64_t turns = 0;                             // moves on with each node and pass
   std::vector<std::string> own_directories;       // torch's and obsrt's, as JSON's beginnings
 
+  void begin_afresh();  // for a new session; takes the mutex itself
+
   Module* module_at(frames::Address address) const {
     const auto found = by_address.find(address);
     return found == by_address.end() ? nullptr : found->second;
@@ -37,9 +39,6 @@ inline frames::Address module_call = 0;
 
 inline const char* json(bool value) { return value ? "true" : "false"; }
 
-inline Seconds* add_time_row(Arena& arena, int phase, int activity, bool in_step) {
-  return arena.add_row<Seconds>("times", own::join("\"", kPhaseNames[phase], "\",\"",
-                                                   kActivityNames[activity], "\",", json(in_step)));
-}
+Seconds* add_time_row(Arena& arena, int phase, int activity, bool in_step);
 
 }  // namespace obsrt

@@ -5,11 +5,8 @@
 // program's heap from being used again.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <charconv>
 #include <map>
-#include <memory_resource>
 #include <mutex>
 #include <string>
 #include <string_view>
@@ -18,17 +15,9 @@
 
 namespace obsrt::own {
 
-class Pages final : public std::pmr::memory_resource {
-  void* do_allocate(size_t bytes, size_t) override {
-    void* at = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    return at == MAP_FAILED ? throw std::bad_alloc() : at;
-  }
-  void do_deallocate(void* at, size_t bytes, size_t) override { munmap(at, bytes); }
-  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
-};
-
-inline std::mutex mutex;  // the last to be taken
-inline auto& pool = *new std::pmr::unsynchronized_pool_resource({0, 4096}, new Pages);
+extern std::mutex mutex;  // the last to be taken
+void* allocate(size_t bytes, size_t alignment);
+void deallocate(void* at, size_t bytes, size_t alignment);
 
 template <class T>
 struct Allocator {
@@ -40,13 +29,9 @@ struct Allocator {
   bool operator==(const Allocator&) const = default;
 
   T* allocate(size_t count) {
-    std::lock_guard lock(mutex);
-    return static_cast<T*>(pool.allocate(count * sizeof(T), alignof(T)));
+    return static_cast<T*>(own::allocate(count * sizeof(T), alignof(T)));
   }
-  void deallocate(T* at, size_t count) {
-    std::lock_guard lock(mutex);
-    pool.deallocate(at, count * sizeof(T), alignof(T));
-  }
+  void deallocate(T* at, size_t count) { own::deallocate(at, count * sizeof(T), alignof(T)); }
 };
 
 using String = std::basic_string<char, std::char_traits<char>, Allocator<char>>;
@@ -74,10 +59,6 @@ String join(const Parts&... parts) {
 }
 
 // As a JSON string. A custom op's or function's name is anyone's.
-inline String quoted(std::string_view name) {
-  String text = "\"";
-  for (const char c : name) text += c < ' ' || c > '~' || c == '"' || c == '\\' ? '?' : c;
-  return text += '"';
-}
+String quoted(std::string_view name);
 
 }  // namespace obsrt::own

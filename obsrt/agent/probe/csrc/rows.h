@@ -30,16 +30,7 @@ inline void add(Counter& shared, int64_t by = 1) {
 class Buckets {
  public:
   // Upper bounds, followed by zeros.
-  void set(const double seconds[kBuckets]) {
-    for (int i = 0; i < kBuckets; ++i) {
-      bounds_[i] = seconds[i] > 0 && seconds[i] < 9e9 ? int64_t(seconds[i] * 1e9) : INT64_MAX;
-    }
-    for (int bits = 0; bits < kBits; ++bits) {
-      int bucket = 0;
-      while ((int64_t{1} << bits) > bound(bucket)) ++bucket;
-      first_[bits] = bucket;
-    }
-  }
+  void set(const double seconds[kBuckets]);
 
   [[gnu::always_inline]] int of(int64_t ns) const {
     const int bits = std::min(63 - __builtin_clzll(ns | 1), kBits - 1);

@@ -36,6 +36,13 @@ constexpr const char* kPhaseNames[] = {"data", "forward", "backward", "optimizer
 constexpr const char* kActivityNames[] = {"ops", "copies",  "syncs",  "collectives", "loader",
                                           "gc",  "compile", "python", "threads",     "obsrt"};
 
+// obsrt/agent/slow_path.py sets these.
+struct SlowPath {
+  Counter blocks, in_backward;
+};
+
+inline const SlowPath* slow_path = nullptr;
+
 // Together, since every op reads all of it, and a real model's ops evict it in between.
 struct alignas(64) Session {
   std::atomic<Arena*> arena = nullptr;  // null while none runs
@@ -96,7 +103,7 @@ struct Download {
   int64_t round;
 };
 
-// A non_blocking download; see early.h.
+// A non_blocking download; see `early` in watch.h.
 struct Unfinished {
   WeakStorage storage;
   const char *begin, *end;
@@ -174,7 +181,7 @@ class alignas(64) Thread {
   c10::impl::PODLocalDispatchKeySet* keys = nullptr;
   Relaxed<Operator*> running;  // the op that the program called
   Relaxed<bool> takes_detour;  // its ops, through detail.h
-  bool checks_reads = false;   // its CPU ops, through early.h
+  bool checks_reads = false;   // its CPU ops, through `early`
   bool has_worked = false;     // on an accelerator, since its last copy or sync
   Relaxed<uint8_t> next_recent;
   Counter totals[kTotals] = {};
@@ -183,7 +190,8 @@ class alignas(64) Thread {
   Relaxed<const Operator*> recent[kRecent];  // a ring of the last that have ended
 
   Rows rows;
-  ska::flat_hash_map<c10::OperatorHandle, Operator*> operators;
+  ska::flat_hash_map<const c10::OperatorName*, Operator*>
+      operators;  // as the dispatcher holds them
   uint64_t operators_epoch = 0;
 
   ska::flat_hash_map<const void*, Upload> uploads;
@@ -234,58 +242,19 @@ class alignas(64) Thread {
   // Null until `cell` has made it, and for kOpSlots. In place, which saves the usual op a load.
   Durations* on_cpu(int op) const { return on_cpu_[op]; }
 
-  [[gnu::cold, gnu::noinline]] void count_error(int op, int device) {
-    Counter*& row = rows.errors[op * kDeviceSlots + device];
-    if (!row) row = arena->add_row<Counter>("op_errors", key(op, device));
-    bump(*row);
-  }
+  [[gnu::cold]] void count_error(int op, int device);
 
-  void add_overhead(int64_t ns) {
-    if (!rows.overhead) rows.overhead = arena->add_row<Seconds>("overhead");
-    bump(rows.overhead->ns, ns);
-  }
+  void add_overhead(int64_t ns);
 
   // What it has done since the last call.
-  Totals pass_on() {
-    Totals since;
-    for (int i = 0; i < kTotals; ++i) {
-      const int64_t now = totals[i].load(std::memory_order_relaxed);
-      since[i] = now - std::exchange(passed_on[i], now);
-    }
-    return since;
-  }
+  Totals pass_on();
 
-  static Thread* claim() {
-    for (Thread* each = first_.load(); each; each = each->next_) {
-      if (!each->taken_.exchange(true)) return each;
-    }
-    auto* made = new Thread;
-    made->next_ = first_.load();
-    while (!first_.compare_exchange_weak(made->next_, made)) {
-    }
-    return made;
-  }
+  static Thread* claim();
 
-  void release() {
-    python = 0;
-    taken_.store(false);
-  }
+  void release();
 
   // As at the start of a thread, a session or a forked child.
-  void begin_afresh() {
-    python = frames::this_thread();
-    steps = open_steps = 0;
-    is_in_step = is_marked = false;
-    for (auto& each : recent) each = nullptr;
-    phase = kOther;
-    activity = kInPython;
-    timeline.scopes.clear();
-    std::memset(timeline.ns, 0, sizeof timeline.ns);
-    detail = {.affordable_at = detail.affordable_at, .steps = detail.steps};
-    takes_detour = true;
-    has_worked = false;
-    forget_downloads();
-  }
+  void begin_afresh();
 
   void forget_downloads() {
     unfinished.clear();
@@ -304,11 +273,7 @@ class alignas(64) Thread {
     if (running) bump(totals[kNestedNs], ns);
   }
 
-  Totals read_totals() const {
-    Totals now;
-    for (int i = 0; i < kTotals; ++i) now[i] = totals[i].load(std::memory_order_relaxed);
-    return now;
-  }
+  Totals read_totals() const;
 
   template <class Visit>
   static void for_each(Visit visit) {
@@ -316,37 +281,9 @@ class alignas(64) Thread {
   }
 
  private:
-  static std::string key(int op, int device) {
-    return std::string("\"") + op_names.name(op) + "\",\"" + device_names.name(device) + '"';
-  }
+  [[gnu::cold]] bool renew();
 
-  [[gnu::cold, gnu::noinline]] bool renew() {
-    {
-      std::lock_guard lock(shared_mutex);  // so that the arena cannot be unmapped in between
-      if (!is_active()) return false;
-      arena = session.arena.load();
-    }
-    rows = {};
-    uploads.clear();
-    download.reset();
-    std::fill(std::begin(on_cpu_), std::end(on_cpu_), nullptr);
-    until_sample = backward_ns = 0;
-    detail.affordable_at = detail.steps = 0;
-    for (auto& each : timeline.splits) {
-      for (Timeline::Split& split : each) split.lately[0] = split.lately[1] = 0;
-    }
-    timeline.waits.lately[0] = timeline.waits.lately[1] = 0;
-    begin_afresh();
-    return arena;
-  }
-
-  [[gnu::cold, gnu::noinline]] Durations& add_cell(int op, int device) {
-    rows.ops[device].resize(kOpSlots);
-    Durations* made = rows.ops[device][op] = arena->add_row<Durations>("ops", key(op, device));
-    if (device == kCpuSlot) on_cpu_[op] = made;
-    if (device != kCpuSlot) note_device(device);
-    return *made;
-  }
+  [[gnu::cold]] Durations& add_cell(int op, int device);
 
   Durations* on_cpu_[kOpSlots + 1] = {};
   std::atomic<bool> taken_ = true;

@@ -37,6 +37,7 @@ inline NameSet& ops_with_host_arguments = *new NameSet;
 
 void register_typed_kernels(Registrations&);
 void register_boxed_fallback(Registrations&);
+void register_transfer_kernels(Registrations&, const NameSet& syncing_ops);
 
 // Handles any call; the typed kernels hand it the unusual ones.
 void boxed_kernel(const c10::OperatorHandle&, DispatchKeySet, Stack*);
@@ -132,14 +133,20 @@ class Unwatched {
   const uint64_t bit_;
 };
 
-// A dense tensor with bytes of its own.
-inline bool is_plain(const at::Tensor& tensor) {
-  constexpr DispatchKeySet kWrapped({DispatchKey::Python, DispatchKey::FuncTorchBatched,
-                                     DispatchKey::FuncTorchGradWrapper, DispatchKey::Batched,
-                                     DispatchKey::Functionalize, DispatchKey::ZeroTensor});
-  return tensor.defined() && !tensor.key_set().has_any(kWrapped) && !tensor.is_meta() &&
-         tensor.layout() == at::kStrided && !tensor.is_nested() && tensor.has_storage();
+// Visits each tensor of an argument, whether it is one tensor or a list of them.
+template <class Visit>
+void for_each_tensor(const c10::IValue& argument, Visit visit) {
+  if (argument.isTensor()) {
+    visit(argument.toTensor());
+  } else if (argument.isList()) {
+    for (const c10::IValue& item : argument.toListRef()) {
+      if (item.isTensor()) visit(item.toTensor());
+    }
+  }
 }
+
+// A dense tensor with bytes of its own.
+bool is_plain(const at::Tensor& tensor);
 
 C10_ALWAYS_INLINE void book(Thread& thread, Operator& op, int device, Durations& cell, int64_t ns,
                             bool failed) {
@@ -218,20 +225,24 @@ class Callback {
   // Only the placer's can raise, and their copies are the program's work.
   enum Kind { kBetweenOps, kInAnyOp, kPlacers };
 
-  explicit Callback(const char* name, Kind kind = kBetweenOps)
-      : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")), kind_(kind) {}
+  explicit Callback(const char* name, Kind kind = kBetweenOps);
 
-  Stack operator()(Stack arguments) const {
-    std::optional<timeline::Own> ours;
-    if (Thread& thread = this_thread(); kind_ != kPlacers)
-      ours.emplace(thread, kind_ == kInAnyOp && thread.running);
-    op_.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &arguments);
-    return arguments;
-  }
+  Stack operator()(Stack arguments) const;
 
  private:
   c10::OperatorHandle op_;
   Kind kind_;
 };
 
+// Finds reads of a non_blocking download that no wait has followed. After such a download, the
+// thread's next CPU ops take the boxed kernel, which looks at their arguments.
+namespace early {
+
+std::optional<Unfinished> among(Thread& thread, c10::ArrayRef<c10::IValue> arguments);
+
+// After an op that was given the download. A view of it, or a look at its shape, reads nothing.
+void report(Thread& thread, const Unfinished& download, const Operator& op,
+            const c10::FunctionSchema& schema, const Stack& stack);
+
+}  // namespace early
 }  // namespace obsrt

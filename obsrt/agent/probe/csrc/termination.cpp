@@ -2,8 +2,6 @@
 //
 // It is not a Python handler, which the program could see, and which would never run in a process
 // that is stuck in a collective. A program's own handler simply replaces it.
-#pragma once
-
 #include <signal.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -12,16 +10,18 @@
 #include <cstddef>
 #include <cstring>
 
-namespace obsrt::termination {
+#include "export.h"
+
+namespace {
 
 constexpr int kWaitSeconds = 10;
 
-inline sockaddr_un hub = {AF_UNIX, {}};
-inline socklen_t hub_length = 0;
-inline pid_t leader = 0;
+sockaddr_un hub = {AF_UNIX, {}};
+socklen_t hub_length = 0;
+pid_t leader = 0;
 
 // Calls only what is safe in a signal handler. obsrt/hub/link/wire.py describes the message.
-inline void tell_hub_and_die(int) {
+void tell_hub_and_die(int) {
   if (getpid() == leader) {
     constexpr char kMessage[] = R"({"do": "die", "rank": "", "parent": 0})";
     const timeval wait{kWaitSeconds, 0};
@@ -38,7 +38,7 @@ inline void tell_hub_and_die(int) {
   raise(SIGTERM);
 }
 
-inline void hold_for(const char* address) {
+void hold_for(const char* address) {
   struct sigaction action;
   sigaction(SIGTERM, nullptr, &action);
   if (action.sa_handler == tell_hub_and_die) {
@@ -55,4 +55,7 @@ inline void hold_for(const char* address) {
   sigaction(SIGTERM, &action, nullptr);
 }
 
-}  // namespace obsrt::termination
+}  // namespace
+
+// Tells the hub at this address of a SIGTERM before it takes effect. Null undoes that.
+OBSRT_EXPORT void obsrt_hold_sigterm(const char* hub) { hold_for(hub); }

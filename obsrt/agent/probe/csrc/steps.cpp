@@ -1,0 +1,335 @@
+#include "steps.h"
+
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include <sstream>
+
+#include "detail.h"
+#include "export.h"
+#include "guest.h"
+#include "inspect.h"
+#include "levels.h"
+#include "stack_dumper.h"
+#include "timeline.h"
+
+namespace obsrt::guest {
+namespace {
+
+class Postponed {
+ public:
+  // Takes the exception that is set.
+  Postponed() { PyErr_Fetch(&type_, &value_, &traceback_); }
+
+  static void raise_later(Postponed* it) {
+    if (!it) return;
+    if (syscall(SYS_gettid) == getpid() && !Py_AddPendingCall(raise, it)) return;
+    // Another thread has sent it, and such an exception is only a class.
+    PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), it->type_);
+    for (PyObject* each : {it->type_, it->value_, it->traceback_}) Py_DecRef(each);
+    delete it;
+  }
+
+ private:
+  static int raise(void* self) {
+    const std::unique_ptr<Postponed> it(static_cast<Postponed*>(self));
+    PyErr_Restore(it->type_, it->value_, it->traceback_);
+    return -1;
+  }
+
+  PyObject *type_, *value_, *traceback_;
+};
+
+}  // namespace
+
+PyObject* call(PyObject* self, PyObject* arguments, PyObject* keywords) {
+  Postponed* before = Py_MakePendingCalls() ? new Postponed : nullptr;
+  Thread& thread = this_thread();
+  const timeline::Own ours(thread, thread.running);
+  PyObject* result = PyObject_Call(PyTuple_GetItem(self, 0), arguments, keywords);
+  Postponed* during = result ? nullptr : new Postponed;
+  if (!result || python::is_none(result)) {
+    Py_DecRef(result);
+    Py_IncRef(result = PyTuple_GetItem(self, 1));
+  }
+  Postponed::raise_later(before);
+  Postponed::raise_later(during);
+  return result;
+}
+
+}  // namespace obsrt::guest
+
+namespace obsrt::steps {
+namespace {
+
+constexpr std::string_view kCompiler = "torch.compile";
+
+// `PhaseTimer.mark` in obsrt/agent/events/phase_time.py.
+PyObject* mark_on_device = nullptr;
+
+// `Inspector.stepped` in obsrt/agent/probe/inspecting.py, and whether it asks to hear of each step.
+PyObject* tell_of_memory = nullptr;
+Relaxed<bool> follows_memory;
+
+// Both are called through guest.h, and so never raise.
+void follow_memory(const levels::Step& step) {
+  if (!follows_memory && !step.rising_over) return;
+  PyObject* result = PyObject_CallFunction(tell_of_memory, "Liii", step.words, step.used,
+                                           step.rising, int(step.rising_over));
+  follows_memory = result && PyLong_AsLong(result);
+  Py_DecRef(result);
+}
+
+// Tells Python that a phase has ended, or with -1 that a step begins.
+void mark(Thread& thread, int phase, bool ends_step = false) {
+  Detail& detail = thread.detail;
+  const bool is_due = detail::count_mark(detail);
+  detail.was_in_module = false;
+  if (is_due)
+    Py_DecRef(PyObject_CallFunction(mark_on_device, "iii", phase, detail.device, ends_step));
+}
+
+void enter_phase(Thread& thread, Phase phase) {
+  const Phase ended = detail::phase_on_device(thread);
+  timeline::switch_to(thread, phase);
+  mark(thread, ended);
+}
+
+void open_step(Thread& thread) {
+  timeline::settle(thread);
+  thread.timeline.step_start = thread.timeline.settled_at;
+  thread.is_in_step = session.has_steps = true;
+  if (trace::is_due(*thread.arena) && session.anatomy != Anatomy::kOff)
+    trace::advance(*thread.arena, 0);
+  detail::decide(thread);
+  thread.detail.marks = 0;
+  thread.detail.times_device = thread.detail.device >= 0;
+  mark(thread, -1);
+}
+
+// Steps that overlap, as those of asyncio's tasks do, share what the thread did meanwhile.
+PyObject* begin(PyObject*, PyObject*) {
+  Thread& thread = this_thread();
+  if (!thread.join_session() || thread.open_steps++ || thread.is_worker) return python::none();
+  thread.pass_on();
+  thread.is_marked = true;
+  thread.is_in_step = false;  // an optimizer may have begun one
+  std::memset(thread.timeline.ns, 0, sizeof thread.timeline.ns);
+  open_step(thread);
+  return python::none();
+}
+
+void record(Thread& thread, int64_t ns, const Totals& since, const levels::Step& memory) {
+  Rows& rows = thread.rows;
+  if (!rows.steps) rows.steps = thread.arena->add_row<Durations>("steps");
+  rows.steps->observe_alone(session.step_buckets, ns);
+  timespec now;
+  clock_gettime(CLOCK_REALTIME, &now);
+  struct {
+    int64_t head[6], totals[kRecorded], times[kPhases][kActivities], memory[levels::kWords];
+  } words{{thread.id, thread.steps + 1, now.tv_sec * 1'000'000'000 + now.tv_nsec, ns, 1, ns},
+          {},
+          {},
+          {}};
+  static_assert(sizeof words / 8 <= Arena::kStepWords - 2);
+  std::copy_n(since.begin(), kRecorded, words.totals);
+  std::copy_n(memory.words, memory.used, words.memory);
+  if (session.anatomy != Anatomy::kOff) timeline::close_step(thread, words.times);
+  thread.arena->add_step({words.head, words.memory + memory.used});
+}
+
+// `seconds` is None for a step with no beginning.
+void close_step(Thread& thread, PyObject* seconds) {
+  thread.arena->end_step();
+  timeline::settle(thread);
+  const timeline::Own ours(thread);
+  Rows& rows = thread.rows;
+  if (!rows.steps_ended) rows.steps_ended = thread.arena->add_row<Counter>("steps_ended");
+  bump(*rows.steps_ended);
+  // An optimizer may step inside a backward pass, whose caller gets what the worker did.
+  const Totals since = thread.is_worker ? Totals{} : thread.pass_on();
+  const levels::Step memory = levels::end_step(thread);
+  if (!python::is_none(seconds)) record(thread, PyFloat_AsDouble(seconds) * 1e9, since, memory);
+  thread.steps = thread.steps + 1;
+  if (trace::is_on) {
+    trace::write(thread, "step", own::join("step ", int64_t{thread.steps}),
+                 thread.timeline.step_start, nullptr, thread.timeline.settled_at);
+    trace::advance(*thread.arena, 1);
+  }
+  mark(thread, detail::phase_on_device(thread), true);
+  if (session.inspects) inspect::end_step();
+  follow_memory(memory);
+}
+
+PyObject* end(PyObject*, PyObject* seconds) {
+  Thread& thread = this_thread();
+  if (!thread.join_session()) return python::none();
+  close_step(thread, seconds);
+  thread.detail.times_device = false;
+  if (!thread.open_steps) {
+    if (!thread.is_worker) open_step(thread);
+  } else if (!--thread.open_steps) {
+    thread.is_in_step = thread.is_marked = false;
+    detail::turn(thread, false);
+  }
+  return python::none();
+}
+
+// Returns the phase before. Inside an op, or the compiler, there are none.
+PyObject* phase(PyObject*, PyObject* number) {
+  stack_dumper::resume();  // a loader may wait for the workers that it has just forked, with no op
+                           // between
+  Thread& thread = this_thread();
+  const bool is_watched = thread.join_session() && !thread.running;
+  const Phase before = thread.phase, next = Phase(PyLong_AsLong(number));
+  if (is_watched && next != before) enter_phase(thread, next);
+  return PyLong_FromLong(before);
+}
+
+// With True, the thread begins to wait for a collective. With False, it has ended.
+PyObject* collective(PyObject*, PyObject* begins) {
+  Thread& thread = this_thread();
+  if (thread.join_session())
+    PyLong_AsLong(begins) ? timeline::enter(thread, kInCollectives)
+                          : timeline::leave(thread, kInCollectives);
+  return python::none();
+}
+
+// As `collective`, for an explicit wait for a device. Its time is booked apart.
+PyObject* waiting(PyObject*, PyObject* begins) {
+  Thread& thread = this_thread();
+  const bool is_waiting = PyLong_AsLong(begins);
+  if (!thread.running && thread.activity == (is_waiting ? kInPython : kInSyncs))
+    thread.activity = is_waiting ? kInSyncs : kInPython;
+  thread.forget_downloads();
+  return python::none();
+}
+
+// One of `gc.callbacks`, which Python calls before a collection and after it.
+PyObject* collection(PyObject*, PyObject* arguments, PyObject*) {
+  if (Thread* thread = thread_state; thread && thread->is_current()) {
+    const bool starts = !PyUnicode_CompareWithASCIIString(PyTuple_GetItem(arguments, 0), "start");
+    starts ? timeline::enter(*thread, kInGc) : timeline::leave(*thread, kInGc);
+  }
+  return python::none();
+}
+
+// Lends the caller's frames to autograd's threads, and afterwards takes what they did as its own.
+class Backward {
+ public:
+  explicit Backward(Thread& thread) : thread_(thread), activity_(thread.activity) {
+    if (thread.backward_depth++ || thread.is_worker || !frames::are_readable()) return;
+    if (!thread.running && (thread.detail.is_on || trace::is_on)) pass_.emplace();
+    std::lock_guard lock(shared_mutex);
+    thread.backward_caller = frames::innermost();
+  }
+  ~Backward() {
+    if (--thread_.backward_depth || thread_.is_worker) return;
+    // An error may have kept DDP's wait from ending.
+    while (thread_.activity == kInCollectives && activity_ != kInCollectives &&
+           !thread_.timeline.scopes.empty())
+      timeline::leave(thread_, kInCollectives);
+    std::lock_guard lock(shared_mutex);
+    thread_.backward_caller = 0;
+    Thread::for_each([&](Thread& each) {
+      if (!each.is_worker) return;
+      const Totals since = each.pass_on();
+      for (int i = 0; i < kTotals; ++i) bump(thread_.totals[i], since[i]);
+    });
+  }
+  Backward(const Backward&) = delete;
+
+ private:
+  Thread& thread_;
+  const Activity activity_;
+  std::optional<detail::Pass> pass_;
+};
+
+PyObject* run_backward(PyObject* function, PyObject* arguments, PyObject* keywords) {
+  Thread& thread = this_thread();
+  const bool is_phase =
+      thread.join_session() && !thread.running && !thread.is_worker && thread.phase != kBackward;
+  const Phase outer = thread.phase;
+  PyObject* result = nullptr;
+  if (is_phase) levels::look(thread, true), enter_phase(thread, kBackward);
+  {
+    const Backward backward(thread);
+    result = PyObject_Call(function, arguments, keywords);
+  }
+  if (!is_phase || !thread.is_current()) return result;
+  levels::look(thread, true);
+  thread.detail.times_device &= result != nullptr;  // Python cannot be called with an error set
+  enter_phase(thread, outer);
+  return result;
+}
+
+}  // namespace
+
+void begin_afresh() { follows_memory = false; }
+
+// Tells the probe of `Module._wrapped_call_impl`'s code, of what records an event on a device, and
+// of the directories whose frames are nobody's line: JSON strings with no closing quote, a line
+// each.
+OBSRT_EXPORT void obsrt_prepare_anatomy(frames::Address call, PyObject* mark,
+                                        const char* directories) {
+  module_call = call;
+  Py_IncRef(mark_on_device = mark);
+  std::istringstream lines(directories);
+  for (std::string line; std::getline(lines, line);) shared.own_directories.push_back(line);
+}
+
+// Tells the probe what to call when memory seems to grow.
+OBSRT_EXPORT void obsrt_prepare_memory(PyObject* tell) { Py_IncRef(tell_of_memory = tell); }
+
+// One of the functions above, or that of guest.h, bound to `self`. The caller holds the GIL.
+OBSRT_EXPORT PyObject* obsrt_function(const char* name, PyObject* self) {
+  static PyMethodDef known[] = {
+      {"begin", reinterpret_cast<void*>(begin), python::kNoArguments},
+      {"end", reinterpret_cast<void*>(end), python::kOneArgument},
+      {"phase", reinterpret_cast<void*>(phase), python::kOneArgument},
+      {"collective", reinterpret_cast<void*>(collective), python::kOneArgument},
+      {"waiting", reinterpret_cast<void*>(waiting), python::kOneArgument},
+      {"collection", reinterpret_cast<void*>(collection), python::kAnyArguments},
+      {"_engine_run_backward", reinterpret_cast<void*>(run_backward), python::kAnyArguments},
+      {"guest", reinterpret_cast<void*>(guest::call), python::kAnyArguments},
+  };
+  auto is_it = [&](const PyMethodDef& each) { return !std::strcmp(each.name, name); };
+  return PyCFunction_NewEx(std::ranges::find_if(known, is_it), self, nullptr);
+}
+
+// Makes the calling thread's ops parts of `op`: a compiled region, or the compiler. Returns what
+// obsrt_leave needs.
+OBSRT_EXPORT Operator* obsrt_enter(Operator* op) {
+  Thread& thread = this_thread();
+  if (thread.join_session() && op->name == kCompiler) timeline::enter(thread, kInCompiler);
+  Operator* outer = thread.running;
+  if (!outer) thread.region_start = ticks();
+  thread.running = op;
+  return outer;
+}
+
+// For a switch between greenlets. Returns the op that was running.
+OBSRT_EXPORT Operator* obsrt_swap_op(Operator* op) {
+  Thread& thread = this_thread();
+  Operator* before = thread.running;
+  thread.running = op;
+  return before;
+}
+
+// `device` is the index of the region's accelerator, or -1.
+OBSRT_EXPORT void obsrt_leave(Operator* outer, int device) {
+  Thread& thread = this_thread();
+  const Operator* op = thread.running;
+  if (op && op->name == kCompiler) {
+    timeline::leave(thread, kInCompiler);
+  } else if (op && !outer && thread.is_current()) {
+    thread.has_worked |= device >= 0;
+    thread.count_op(*op);
+    bump(thread.totals[kOpNs], ns_since(thread.region_start));
+    if (thread.takes_detour && detail::attend(thread)) detail::region(thread, *op, device);
+  }
+  thread.running = outer;
+}
+
+}  // namespace obsrt::steps
