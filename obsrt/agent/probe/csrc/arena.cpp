@@ -2,7 +2,7 @@
 
 #include <sys/mman.h>
 
-#include "rows.h"
+#include "session.h"
 
 namespace obsrt {
 
@@ -34,7 +34,7 @@ char* Region::after(char* chunk) const {
 
 int64_t Arena::append(std::string_view name, int64_t words) {
   constexpr int64_t kChunkWords = Region::kChunk / 8;
-  std::lock_guard lock(shared_mutex);
+  std::lock_guard lock(session.mutex);
   int64_t first = values_used_;
   if (first % kChunkWords + words > kChunkWords) first += kChunkWords - first % kChunkWords;
   const own::String line = own::join("[", first, ",", name, "]\n");

@@ -4,16 +4,11 @@
 #include <atomic>
 #include <cstdint>
 #include <cstring>
-#include <mutex>
 #include <span>
 
 #include "own.h"
 
 namespace obsrt {
-
-// Guards the arenas and every other table that threads share. Never held around an op or any Python
-// code: a thread that forks, or uses a name for the first time, waits for it with the GIL.
-inline std::mutex shared_mutex;
 
 // A part of an arena that is mapped as it fills. obsrt/record/regions.py does the same.
 class Region {

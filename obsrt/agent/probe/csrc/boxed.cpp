@@ -35,27 +35,27 @@ void claim_nodes(Thread& thread, Module* module) {
   const uint64_t next = at::sequence_number::peek(), id = at::RecordFunction::currentThreadId();
   const uint64_t first = std::exchange(thread.detail.sequence, next);
   if (!module || first == next || !thread.detail.is_on) return;
-  std::lock_guard lock(shared.mutex);
-  if (shared.by_node.size() > kMaxNodes) shared.by_node.clear();
-  for (uint64_t each = first; each < next; ++each) shared.by_node[node_key(id, each)] = module;
+  std::lock_guard lock(modules.mutex);
+  if (modules.by_node.size() > kMaxNodes) modules.by_node.clear();
+  for (uint64_t each = first; each < next; ++each) modules.by_node[node_key(id, each)] = module;
 }
 
 std::unique_ptr<at::ObserverContext> begin_node(const at::RecordFunction& node) {
   Detail& detail = this_thread().detail;
-  std::lock_guard lock(shared.mutex);
+  std::lock_guard lock(modules.mutex);
   // After a node, the engine sums its gradients into those that wait, which for a tied weight takes
   // longer than the node. If another thread or pass came between, this thread was waiting instead.
-  if (detail.ended_in_turn == shared.turns++ && detail.ended.module) {
+  if (detail.ended_in_turn == modules.turns++ && detail.ended.module) {
     const int64_t ns = ns_since(detail.ended.start);
     detail.ended.module->backward_ns += ns;
     if (!detail.nodes.empty()) detail.nodes.back().inner_ns += ns;
   }
-  const auto known = shared.by_node.find(node_key(node.forwardThreadId(), node.seqNr()));
+  const auto known = modules.by_node.find(node_key(node.forwardThreadId(), node.seqNr()));
   // A gradient is accumulated straight after its node, and a checkpoint has nodes inside its own.
-  Module* module = known != shared.by_node.end() ? known->second
-                   : !detail.nodes.empty()       ? detail.nodes.back().module
-                   : node.seqNr() < 0            ? detail.last_node_module
-                                                 : nullptr;
+  Module* module = known != modules.by_node.end() ? known->second
+                   : !detail.nodes.empty()        ? detail.nodes.back().module
+                   : node.seqNr() < 0             ? detail.last_node_module
+                                                  : nullptr;
   detail.nodes.push_back({detail.last_node_module = module, ticks(), 0});
   return nullptr;
 }
@@ -68,14 +68,14 @@ void end_node(const at::RecordFunction& function, at::ObserverContext*) {
   nodes.pop_back();
   const int64_t ns = ns_since(node.start);
   if (!nodes.empty()) nodes.back().inner_ns += ns;
-  if (trace::is_on) {
+  if (session.is_tracing) {
     const timeline::Own ours(thread, thread.running);
     trace::write(thread, "node", function.name(), node.start, node.module);
   }
-  std::lock_guard lock(shared.mutex);
+  std::lock_guard lock(modules.mutex);
   if (node.module) node.module->backward_ns += ns - node.inner_ns;
   thread.detail.ended = {node.module, ticks(), 0};
-  thread.detail.ended_in_turn = shared.turns;
+  thread.detail.ended_in_turn = modules.turns;
 }
 
 }  // namespace
@@ -97,14 +97,14 @@ void decide(Thread& thread) {
   // For a model that the sampler does not know, it borrows from the time to come.
   const int64_t credit = thread.has_unnamed_module ? kMostSavedUp : 0;
   if (session.anatomy == Anatomy::kOff || !(is_first || session.anatomy == Anatomy::kFull ||
-                                            trace::is_on || is_affordable(thread, credit)))
+                                            session.is_tracing || is_affordable(thread, credit)))
     return;
   thread.has_unnamed_module = false;
   turn(thread, true);
   detail.cost = kCostOfACallback;
-  std::lock_guard lock(shared.mutex);
-  shared.backward_ns *= kKeptOfEarlierSteps;
-  for (auto& [_, module] : shared.by_name) module.backward_ns *= kKeptOfEarlierSteps;
+  std::lock_guard lock(modules.mutex);
+  modules.backward_ns *= kKeptOfEarlierSteps;
+  for (auto& [_, module] : modules.by_name) module.backward_ns *= kKeptOfEarlierSteps;
 }
 
 bool attend(Thread& thread) {
@@ -117,7 +117,7 @@ bool attend(Thread& thread) {
     if (!goes_on) turn(thread, thread.has_unnamed_module && is_affordable(thread));
     thread.has_unnamed_module = false;
   }
-  const bool is_on = thread.detail.is_on || trace::is_on || session.anatomy == Anatomy::kFull;
+  const bool is_on = thread.detail.is_on || session.is_tracing || session.anatomy == Anatomy::kFull;
   thread.takes_detour = is_on || session.inspects;
   return is_on;
 }
@@ -125,12 +125,12 @@ bool attend(Thread& thread) {
 Module* current_module(Thread& thread) {
   frames::Address address = 0;
   frames::walk_frames([&](frames::Address code, frames::Address locals) {
-    return code == module_call && (address = frames::InPlace::read(locals) & ~frames::kTags);
+    return code == modules.call && (address = frames::InPlace::read(locals) & ~frames::kTags);
   });
   if (!address) return nullptr;
   auto find = [&] {
-    std::lock_guard lock(shared.mutex);
-    return shared.module_at(address);
+    std::lock_guard lock(modules.mutex);
+    return modules.at(address);
   };
   if (Module* known = find()) return known;
   std::vector<int64_t> stack;
@@ -176,7 +176,7 @@ class Op {
   ~Op() {
     const int64_t end = ticks();
     const timeline::Own ours(thread_);
-    if (trace::is_on)
+    if (session.is_tracing)
       trace::write(thread_, "op", op_.name, start_, thread_.detail.last_module, end);
     claim_nodes(thread_, module_);
     levels::look(thread_, false);
@@ -199,7 +199,7 @@ void region(Thread& thread, const Operator& op, int device) noexcept {
     Module* module = current_module(thread);
     claim_nodes(thread, module);
     if (thread.phase != kBackward) detail.was_in_module = module;
-    if (trace::is_on) trace::write(thread, "op", op.name, thread.region_start, module);
+    if (session.is_tracing) trace::write(thread, "op", op.name, thread.region_start, module);
   } catch (const std::exception&) {
     // A C function cannot pass it on, and the module stays unnamed for now.
   }
@@ -208,15 +208,15 @@ void region(Thread& thread, const Operator& op, int device) noexcept {
 Pass::Pass()
     : callback_(at::addThreadLocalCallback(at::RecordFunctionCallback(begin_node, end_node)
                                                .scopes({at::RecordScope::BACKWARD_FUNCTION}))) {
-  std::lock_guard lock(shared.mutex);
-  ++shared.turns;
+  std::lock_guard lock(modules.mutex);
+  ++modules.turns;
 }
 
 Pass::~Pass() {
   at::removeCallback(callback_);
-  std::lock_guard lock(shared.mutex);
-  shared.backward_ns += ns_since(start_);
-  ++shared.turns;
+  std::lock_guard lock(modules.mutex);
+  modules.backward_ns += ns_since(start_);
+  ++modules.turns;
 }
 
 }  // namespace obsrt::detail
@@ -224,23 +224,28 @@ Pass::~Pass() {
 namespace obsrt {
 namespace {
 
-Registrations& registrations = *new Registrations;
+struct Kernels {
+  Registrations registrations;
+  // Those with an argument that must be on the host, which one device for all inputs does not
+  // clear.
+  NameSet ops_with_host_arguments;
+  std::string failure;  // of the last installation
+};
+
+Kernels& kernels = *new Kernels;
 
 NameSet split_words(const char* text) {
   std::istringstream words(text);
   return {std::istream_iterator<std::string>(words), {}};
 }
 
-// Moves on whenever an op is deleted, since a new op may then reuse its handle.
-std::atomic<uint64_t> operators_epoch = 0;
-
 struct DeletionListener final : c10::OpRegistrationListener {
   void onOperatorRegistered(const c10::OperatorHandle&) override {}
-  void onOperatorDeregistered(const c10::OperatorHandle&) override { ++operators_epoch; }
+  void onOperatorDeregistered(const c10::OperatorHandle&) override { ++session.operators_epoch; }
 };
 
 Operator& operator_of(Thread& thread, const c10::OperatorHandle& handle) {
-  const uint64_t epoch = operators_epoch.load(std::memory_order_relaxed);
+  const uint64_t epoch = session.operators_epoch.load(std::memory_order_relaxed);
   if (thread.operators_epoch != epoch) [[unlikely]] {
     thread.operators.clear();
     thread.operators_epoch = epoch;
@@ -401,7 +406,7 @@ void run_timed(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* st
   if (op.is_collective) collective.emplace(thread, kInCollectives);
   try {
     if (devices.mixed() ||
-        (!devices.chosen.is_cpu() && ops_with_host_arguments.contains(op.name))) {
+        (!devices.chosen.is_cpu() && kernels.ops_with_host_arguments.contains(op.name))) {
       run_mixed(handle, keys, stack, op, span);
     } else {
       handle.redispatchBoxed(keys, stack);
@@ -509,32 +514,28 @@ void boxed_kernel(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack*
   session.inspects ? inspect::around(thread, op, handle.schema(), *stack, run) : run();
 }
 
-void register_boxed_fallback(Registrations& registrations) {
-  auto& dispatcher = c10::Dispatcher::singleton();
-  ++operators_epoch;  // deletions went unheard while the probe was not installed
-  registrations.push_back(dispatcher.addRegistrationListener(std::make_unique<DeletionListener>()));
-  registrations.push_back(dispatcher.registerFallback(
-      kOpKey, c10::KernelFunction::makeFromBoxedFunction<&boxed_kernel>(), "obsrt"));
-}
-
 // Registers the kernels, in about 20 ms. Returns null, or why it failed.
 OBSRT_EXPORT const char* obsrt_install(const char* host_argument_ops, const char* syncing_ops,
                                        const char* set_up) {
-  static std::string failure;
+  auto& dispatcher = c10::Dispatcher::singleton();
+  Registrations& all = kernels.registrations;
   try {
-    ops_with_host_arguments = split_words(host_argument_ops);
-    if (set_up_ops.empty()) set_up_ops = split_words(set_up);
-    register_boxed_fallback(registrations);
-    register_typed_kernels(registrations);
-    register_transfer_kernels(registrations, split_words(syncing_ops));
+    kernels.ops_with_host_arguments = split_words(host_argument_ops);
+    name_set_up_ops(split_words(set_up));
+    ++session.operators_epoch;  // deletions went unheard while the probe was not installed
+    all.push_back(dispatcher.addRegistrationListener(std::make_unique<DeletionListener>()));
+    all.push_back(dispatcher.registerFallback(
+        kOpKey, c10::KernelFunction::makeFromBoxedFunction<&boxed_kernel>(), "obsrt"));
+    register_typed_kernels(all, kernels.ops_with_host_arguments);
+    register_transfer_kernels(all, split_words(syncing_ops));
     return nullptr;
   } catch (const std::exception& error) {
-    registrations.clear();
-    return (failure = error.what()).c_str();
+    all.clear();
+    return (kernels.failure = error.what()).c_str();
   }
 }
 
 // Makes way for the Python probe. Unlike obsrt_stop, not safe while other threads run ops.
-OBSRT_EXPORT void obsrt_uninstall() { registrations.clear(); }
+OBSRT_EXPORT void obsrt_uninstall() { kernels.registrations.clear(); }
 
 }  // namespace obsrt

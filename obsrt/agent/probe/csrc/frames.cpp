@@ -14,21 +14,25 @@
 namespace obsrt::frames {
 namespace {
 
-// While a layout is checked, copies go through this pipe, which no sandbox denies.
-int pipe_ends[2] = {-1, -1};
+struct {
+  int pipe[2] = {-1, -1};   // used while a layout is checked, since no sandbox denies it
+  bool is_allowed = false;  // without the pipe
+} copying;
 
 bool copy_through_pipe(char* to, Address from, size_t bytes) {
   for (ssize_t done; bytes; to += done, from += done, bytes -= done) {
-    done = write(pipe_ends[1], reinterpret_cast<void*>(from), std::min<size_t>(bytes, 4096));
-    if (done <= 0 || ::read(pipe_ends[0], to, done) != done) return false;
+    done = write(copying.pipe[1], reinterpret_cast<void*>(from), std::min<size_t>(bytes, 4096));
+    if (done <= 0 || ::read(copying.pipe[0], to, done) != done) return false;
   }
   return true;
 }
 
 }  // namespace
 
+bool are_copyable() { return copying.is_allowed; }
+
 bool ByCopy::copy(void* to, Address from, size_t bytes) {
-  if (pipe_ends[0] >= 0) return copy_through_pipe(static_cast<char*>(to), from, bytes);
+  if (copying.pipe[0] >= 0) return copy_through_pipe(static_cast<char*>(to), from, bytes);
   const iovec local{to, bytes}, remote{reinterpret_cast<void*>(from), bytes};
   return process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == ssize_t(bytes);
 }
@@ -179,12 +183,12 @@ OBSRT_EXPORT void obsrt_use_frames(const Layout* checked) { layout = *checked; }
 
 // Copies go through this pipe from now on, or with -1 no longer.
 OBSRT_EXPORT void obsrt_copy_through(int read_end, int write_end) {
-  pipe_ends[0] = read_end, pipe_ends[1] = write_end;
+  copying.pipe[0] = read_end, copying.pipe[1] = write_end;
 }
 
 OBSRT_EXPORT bool obsrt_try_copying() {
   const Address word = 1;
-  return are_copyable = are_readable() && ByCopy::read(reinterpret_cast<Address>(&word));
+  return copying.is_allowed = are_readable() && ByCopy::read(reinterpret_cast<Address>(&word));
 }
 
 // A thread's stack as JSON, innermost first: each frame's file, function, line and first local.

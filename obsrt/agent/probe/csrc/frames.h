@@ -32,8 +32,7 @@ struct InPlace {
   }
 };
 
-// Whether other threads' frames can be read.
-inline bool are_copyable = false;
+bool are_copyable();  // other threads' frames
 
 // For memory that may not be there. It reads as zero if so.
 struct ByCopy {

@@ -19,51 +19,110 @@
 namespace obsrt {
 namespace {
 
-// Numbers for the lines and modules of ops. obsrt/agent/events/op_lines.py has their names.
-namespace origins {
-
-constexpr size_t kMaxNodes = 1 << 18;
+using torch::autograd::Node;
 
 struct Origin {
   int64_t id = 0, step = 0;
 };
 
-struct State {
-  std::mutex mutex;  // never held around Python code
-  own::Map<uint64_t, int64_t> by_stack;
-  own::Map<uint64_t, Origin> by_node;  // of autograd's graph
+// Torch 2.13 changed the kind of pointer.
+template <class T>
+std::weak_ptr<T> weaken(const std::shared_ptr<T>& strong) {
+  return strong;
+}
+template <class T>
+c10::weak_intrusive_ptr<T> weaken(const c10::intrusive_ptr<T>& strong) {
+  return c10::weak_intrusive_ptr<T>(strong);
+}
+
+struct Block {
+  WeakStorage storage;
+  Origin origin;
+  uint64_t savers[2] = {};  // the first call that has saved it for a backward pass, and the last
 };
 
-std::atomic<State*> state = new State;
+// The nodes of autograd's graph that one op or custom function has made, by the key of the first.
+struct Call {
+  decltype(weaken(std::declval<Node&>().getptr())) result;
+  uint64_t end;
+  int64_t origin;
+  own::Vector<uint64_t> inputs;  // their nodes' keys
+  bool has_run = false;          // in a backward pass, which let go of what it had saved
+  int64_t holder = 0;            // the origin of the last call that leads to it
+};
+
+// What has been noted as tensors passed through ops. Only under its mutex.
+struct Notes {
+  std::mutex mutex;
+  own::Map<uint64_t, int64_t> origins_by_stack;
+  own::Map<uint64_t, Origin> origins_by_node;  // of autograd's graph
+  own::Map<const c10::StorageImpl*, Block> blocks;
+  own::SortedMap<uint64_t, Call> calls;
+  size_t prune_at = 1024;
+
+  Call* call_of(uint64_t node) {
+    const auto after = calls.upper_bound(node);
+    if (after == calls.begin() || node >= std::prev(after)->second.end) return nullptr;
+    return &std::prev(after)->second;
+  }
+
+  // Takes the mutex itself, since a node's destructor may wait for the GIL.
+  void prune(bool only_if_due = false) {
+    decltype(calls) ended;
+    std::lock_guard lock(mutex);
+    if (only_if_due && blocks.size() + calls.size() < prune_at) return;
+    std::erase_if(blocks, [](const auto& each) { return each.second.storage.expired(); });
+    for (auto each = calls.begin(); each != calls.end();) {
+      const auto call = each++;
+      if (call->second.result.expired()) ended.insert(calls.extract(call));
+    }
+    prune_at = 2 * (blocks.size() + calls.size()) + 1024;
+  }
+};
+
+class Checker;
+
+struct {
+  std::atomic<Notes*> notes = new Notes;
+  Relaxed<bool> tracks;                     // memory
+  std::atomic<int64_t> ops_left = 0;        // to track
+  std::atomic<Checker*> checker = nullptr;  // of numerics; null while the check is off
+  std::atomic<int> captures = 0;            // of CUDA graphs, which would take in the check
+} inspector;
+
+// Numbers for the lines and modules of ops. obsrt/agent/events/op_lines.py has their names.
+namespace origins {
+
+constexpr size_t kMaxNodes = 1 << 18;
 
 int64_t of_this_stack(Thread& thread) {
   static const Callback& ask = *new Callback("_obsrt::origin");
-  State& known = *state;
+  Notes& known = *inspector.notes;
   const Module* module = frames::are_readable() ? detail::current_module(thread) : nullptr;
   uint64_t hash = 0;
   if (frames::are_readable()) {
     frames::walk(frames::innermost(), [&](frames::Address code, frames::Address position) {
-      hash = stacks::mix(stacks::mix(hash, code), position);
+      hash = mix(mix(hash, code), position);
       return false;
     });
   }
   if (hash) {
-    hash = stacks::mix(hash, reinterpret_cast<uint64_t>(module));
+    hash = mix(hash, reinterpret_cast<uint64_t>(module));
     std::lock_guard lock(known.mutex);
-    if (const auto found = known.by_stack.find(hash); found != known.by_stack.end())
+    if (const auto found = known.origins_by_stack.find(hash); found != known.origins_by_stack.end())
       return found->second;
   }
   const int64_t id = ask({module ? module->name : ""})[0].toInt();
   std::lock_guard lock(known.mutex);
-  if (hash && id) known.by_stack[hash] = id;
+  if (hash && id) known.origins_by_stack[hash] = id;
   return id;
 }
 
 Origin of_node(uint64_t thread, uint64_t sequence) {
-  State& known = *state;
+  Notes& known = *inspector.notes;
   std::lock_guard lock(known.mutex);
-  const auto found = known.by_node.find(detail::node_key(thread, sequence));
-  return found == known.by_node.end() ? Origin{} : found->second;
+  const auto found = known.origins_by_node.find(detail::node_key(thread, sequence));
+  return found == known.origins_by_node.end() ? Origin{} : found->second;
 }
 
 bool is_in_backward() { return bool(torch::autograd::get_current_node()); }
@@ -78,11 +137,11 @@ Origin of_this_op(Thread& thread) {
 
 // The nodes that this thread has made from number `first` on.
 void claim_nodes(uint64_t first, Origin origin) {
-  State& known = *state;
+  Notes& known = *inspector.notes;
   std::lock_guard lock(known.mutex);
-  if (known.by_node.size() > kMaxNodes) known.by_node.clear();
+  if (known.origins_by_node.size() > kMaxNodes) known.origins_by_node.clear();
   for (uint64_t each = first; each < at::sequence_number::peek(); ++each)
-    known.by_node[detail::node_key(at::RecordFunction::currentThreadId(), each)] = origin;
+    known.origins_by_node[detail::node_key(at::RecordFunction::currentThreadId(), each)] = origin;
 }
 
 }  // namespace origins
@@ -91,10 +150,9 @@ void claim_nodes(uint64_t first, Origin origin) {
 //
 // Each tensor's least and greatest value go into a buffer on its own device. The buffers are read
 // at the end of the step, which is the only wait, and the ops are then judged in their order.
-namespace numerics {
 
 constexpr int64_t kSlots = 1 << 18;              // tensors of one type on one device, in a step
-constexpr size_t kMaxOps = 1 << 18;              // likewise
+constexpr size_t kMaxChecked = 1 << 18;          // likewise
 constexpr int64_t kReadEveryNs = 5'000'000'000;  // in a program with no steps
 constexpr int kSkipsOfAHealthyScaler = 24;       // in a row; each halves its scale
 
@@ -124,9 +182,9 @@ struct Seen {
   }
 };
 
-struct Call {
+struct Checked {
   const Operator* op;
-  origins::Origin origin;
+  Origin origin;
   bool in_backward;
   int given_flaws = 0;  // of its numbers; all of them, if its result is not initialized
   uint64_t epoch = 0;
@@ -135,22 +193,22 @@ struct Call {
 
 // An op that may be at fault. `why` is as in `NonfiniteKey`.
 struct Source {
-  const Call* call = nullptr;
+  const Checked* call = nullptr;
   const char* why = "";
   int flaws = 0;
 };
 
 struct Fault {
   std::string op, why;
-  origins::Origin origin;
+  Origin origin;
   bool in_backward;
   int flaws;
-  std::pair<uint64_t, const Call*> order;
+  std::pair<uint64_t, const Checked*> order;
 };
 
 class Checker {
  public:
-  std::mutex mutex;  // for all of it; never held around Python code
+  std::mutex mutex;  // for all of it
   uint64_t epoch = 0;
 
   // With obsrt's keys and autograd's off.
@@ -170,12 +228,12 @@ class Checker {
     is_full_ |= buffer.used > kSlots / 2;
   }
 
-  void add(Call call) {
+  void add(Checked call) {
     if (call.epoch == epoch) calls_.push_back(std::move(call));
   }
 
   bool is_due() const {
-    return is_full_ || calls_.size() > kMaxOps ||
+    return is_full_ || calls_.size() > kMaxChecked ||
            (!session.has_steps && steady_ns() - read_at_ > kReadEveryNs);
   }
 
@@ -189,7 +247,7 @@ class Checker {
       buffer.on_host = buffer.extremes.slice(0, 0, 2 * buffer.used).to(at::kCPU).to(at::kDouble);
       buffer.used = 0;
     }
-    for (const Call& call : calls_) judge(call);
+    for (const Checked& call : calls_) judge(call);
     if (ends_step && !has_scaler_) accuse_gradients();
     calls_.clear();
     sources_.clear();
@@ -198,7 +256,7 @@ class Checker {
   }
 
  private:
-  void judge(const Call& call) {
+  void judge(const Checked& call) {
     if (call.op->name == "aten::_amp_foreach_non_finite_check_and_unscale_") {
       has_scaler_ = is_unscaled_ = true;
     } else if (call.op->name == "aten::_amp_update_scale_") {
@@ -232,7 +290,7 @@ class Checker {
     }
   }
 
-  static std::optional<Source> source_of(const Call& call, int given, int flaws,
+  static std::optional<Source> source_of(const Checked& call, int given, int flaws,
                                          std::optional<Source> inherited) {
     if (inherited) return inherited;
     if (!given) return Source{&call, "finite", flaws};
@@ -241,14 +299,14 @@ class Checker {
     return std::nullopt;  // a mask, on its way
   }
 
-  static bool does_harm(const Source& source, const Call& call, const Seen& output) {
+  static bool does_harm(const Source& source, const Checked& call, const Seen& output) {
     // Data may have gaps that the program fills, and the logarithm of zero may be a mask.
     if (source.why == std::string_view("given")) return call.in_backward;
     return output.flaws() != kMinusInfinity || output.is_single || call.in_backward;
   }
 
   void accuse(const Source& source) {
-    const Call& call = *source.call;
+    const Checked& call = *source.call;
     // A scaler expects gradients to overflow now and then, and skips those steps.
     auto& faults = call.in_backward || is_unscaled_ ? of_gradients_ : faults_;
     auto is_it = [&](const Fault& each) { return each.origin.id == call.origin.id; };
@@ -263,7 +321,7 @@ class Checker {
   }
 
   std::map<std::tuple<c10::DeviceType, int, at::ScalarType>, Buffer> buffers_;
-  std::vector<Call> calls_;
+  std::vector<Checked> calls_;
   std::unordered_map<const void*, Source> sources_;  // of the flaws in each storage
   std::vector<Fault> faults_, of_gradients_;
   bool is_full_ = false, has_scaler_ = false, is_unscaled_ = false;
@@ -271,77 +329,14 @@ class Checker {
   int64_t read_at_ = steady_ns();
 };
 
-std::atomic<Checker*> checker = nullptr;  // null while the check is off
-std::atomic<int> captures = 0;            // of CUDA graphs, which would take in the check
-
-}  // namespace numerics
-
 // Which op made each block of memory, and which graph keeps it, while memory is tracked.
 //
 // All of it is noted as tensors pass through ops, and held by weak references. None of those is
 // ever made strong, so nothing that the program lets go of lives longer.
 namespace tracking {
 
-using torch::autograd::Node;
-
 constexpr size_t kMaxEntries = 1 << 20;
 constexpr int64_t kMaxOps = 500'000;  // in a step, since the steps may have come to an end
-
-// Torch 2.13 changed the kind of pointer.
-template <class T>
-std::weak_ptr<T> weaken(const std::shared_ptr<T>& strong) {
-  return strong;
-}
-template <class T>
-c10::weak_intrusive_ptr<T> weaken(const c10::intrusive_ptr<T>& strong) {
-  return c10::weak_intrusive_ptr<T>(strong);
-}
-
-struct Block {
-  WeakStorage storage;
-  origins::Origin origin;
-  uint64_t savers[2] = {};  // the first call that has saved it for a backward pass, and the last
-};
-
-// The nodes of autograd's graph that one op or custom function has made, by the key of the first.
-struct Call {
-  decltype(weaken(std::declval<Node&>().getptr())) result;
-  uint64_t end;
-  int64_t origin;
-  own::Vector<uint64_t> inputs;  // their nodes' keys
-  bool has_run = false;          // in a backward pass, which let go of what it had saved
-  int64_t holder = 0;            // the origin of the last call that leads to it
-};
-
-struct State {
-  std::mutex mutex;
-  own::Map<const c10::StorageImpl*, Block> blocks;
-  own::SortedMap<uint64_t, Call> calls;
-  size_t prune_at = 1024;
-
-  Call* call_of(uint64_t node) {
-    const auto after = calls.upper_bound(node);
-    if (after == calls.begin() || node >= std::prev(after)->second.end) return nullptr;
-    return &std::prev(after)->second;
-  }
-
-  // Takes the mutex itself, since a node's destructor may wait for the GIL.
-  void prune(bool only_if_due = false) {
-    decltype(calls) ended;
-    std::lock_guard lock(mutex);
-    if (only_if_due && blocks.size() + calls.size() < prune_at) return;
-    std::erase_if(blocks, [](const auto& each) { return each.second.storage.expired(); });
-    for (auto each = calls.begin(); each != calls.end();) {
-      const auto call = each++;
-      if (call->second.result.expired()) ended.insert(calls.extract(call));
-    }
-    prune_at = 2 * (blocks.size() + calls.size()) + 1024;
-  }
-};
-
-std::atomic<State*> state = new State;
-Relaxed<bool> is_on;
-std::atomic<int64_t> ops_left = 0;
 
 // Zero for none, and for one that only stores a gradient.
 uint64_t key_of(const Node* node) {
@@ -355,8 +350,8 @@ Node* node_of(const at::Tensor& tensor) { return torch::autograd::impl::grad_fn_
 // Around one op. Its arguments must have as many references afterwards as before, but for its own.
 class Op {
  public:
-  Op(origins::Origin origin, const std::vector<const at::Tensor*>& given) : origin_(origin) {
-    State& all = *state;
+  Op(Origin origin, const std::vector<const at::Tensor*>& given) : origin_(origin) {
+    Notes& all = *inspector.notes;
     std::lock_guard lock(all.mutex);
     if (const auto running = torch::autograd::get_current_node()) {
       if (Call* call = all.call_of(key_of(running.get())))
@@ -384,7 +379,7 @@ class Op {
   // `given` are the same tensors as before.
   void finish(const std::vector<const at::Tensor*>& given,
               const std::vector<const at::Tensor*>& results) {
-    State& all = *state;
+    Notes& all = *inspector.notes;
     all.prune(true);
     std::lock_guard lock(all.mutex);
     if (all.blocks.size() + all.calls.size() >= kMaxEntries) return;
@@ -446,7 +441,7 @@ class Op {
   }
 
   // One of a custom function, or from before the tracking.
-  static void add_unseen(State& all, Node& node) {
+  static void add_unseen(Notes& all, Node& node) {
     if (all.calls.size() >= kMaxEntries) return;
     own::Vector<uint64_t> inputs;
     for (const auto& edge : node.next_edges()) inputs.push_back(key_of(edge.function.get()));
@@ -454,7 +449,7 @@ class Op {
   }
 
   // Returns its key, or zero if the op has made no node.
-  uint64_t add_call(State& all, const std::vector<const at::Tensor*>& results) {
+  uint64_t add_call(Notes& all, const std::vector<const at::Tensor*>& results) {
     const uint64_t end = next_node();
     for (const at::Tensor* each : results) {
       Node* node = node_of(*each);
@@ -471,7 +466,7 @@ class Op {
 
   static inline thread_local own::Vector<WeakStorage>* parts = nullptr;
 
-  const origins::Origin origin_;
+  const Origin origin_;
   const uint64_t first_node_ = next_node();
   own::Vector<Given> given_;
   own::Vector<uint64_t> inputs_;
@@ -483,7 +478,7 @@ class Op {
 // origin of the result that keeps the graph which has saved the block, or -1 if no graph has.
 template <class Visit>
 void for_each_block(Visit visit) {
-  State& all = *state;
+  Notes& all = *inspector.notes;
   all.prune();
   std::lock_guard lock(all.mutex);
   for (auto& [_, call] : all.calls) call.holder = 0;
@@ -679,21 +674,21 @@ struct Unseen {
 };
 
 void track(bool on) {
-  tracking::is_on = on;
-  tracking::ops_left = tracking::kMaxOps;
-  session.inspects = on || numerics::checker;
+  inspector.tracks = on;
+  inspector.ops_left = tracking::kMaxOps;
+  session.inspects = on || inspector.checker;
   if (on) Thread::for_each([](Thread& each) { each.takes_detour = true; });
-  tracking::state.load()->prune();
+  inspector.notes.load()->prune();
 }
 
-void report(const std::vector<numerics::Fault>& faults) {
+void report(const std::vector<Fault>& faults) {
   static const Callback& tell = *new Callback("_obsrt::nonfinite");
-  for (const numerics::Fault& each : faults) {
+  for (const Fault& each : faults) {
     const Stack is_taken =
         tell({each.op, each.origin.id, each.origin.step, each.in_backward, each.flaws, each.why});
     if (!is_taken[0].toBool()) continue;
-    numerics::checker = nullptr;  // all else may follow from it
-    session.inspects = bool(tracking::is_on);
+    inspector.checker = nullptr;  // all else may follow from it
+    session.inspects = bool(inspector.tracks);
     return;
   }
 }
@@ -701,15 +696,15 @@ void report(const std::vector<numerics::Fault>& faults) {
 // A fault of the check itself ends the check, and nothing else.
 template <class Use>
 void with_checker(Use use) {
-  numerics::Checker* checker = numerics::checker;
-  if (!checker || numerics::captures) return;
-  std::vector<numerics::Fault> faults;
+  Checker* checker = inspector.checker;
+  if (!checker || inspector.captures) return;
+  std::vector<Fault> faults;
   try {
     const Unseen unseen;
     std::lock_guard lock(checker->mutex);
     faults = use(*checker);
   } catch (const c10::Error& error) {
-    numerics::checker = nullptr;
+    inspector.checker = nullptr;
     static const Callback& say = *new Callback("_obsrt::numerics_failed");
     say({error.what_without_backtrace()});
   }
@@ -719,54 +714,53 @@ void with_checker(Use use) {
 class Check {
  public:
   Check(const Operator& op, const c10::FunctionSchema& schema, c10::ArrayRef<c10::IValue> arguments,
-        origins::Origin origin)
+        Origin origin)
       : call_{&op, origin, origins::is_in_backward()} {
     const std::string& name = op.name;
     if (name.find("empty") != name.npos || name.starts_with("aten::resize") || name == "aten::set_")
-      call_.given_flaws = numerics::kNan;
+      call_.given_flaws = kNan;
     const bool overwrites = name == "aten::copy_";
     std::vector<at::Tensor> inputs;
     for (size_t i = 0; i < arguments.size(); ++i) {
       const c10::Argument& declared = schema.arguments()[i];
       const bool is_written = declared.alias_info() && declared.alias_info()->isWrite();
-      if (arguments[i].isDouble()) call_.given_flaws |= numerics::flaws_of(arguments[i].toDouble());
+      if (arguments[i].isDouble()) call_.given_flaws |= flaws_of(arguments[i].toDouble());
       for_each_tensor(arguments[i], [&](const at::Tensor& tensor) {
         if (is_written) written_.push_back(tensor);
         if (!declared.is_out() && !(is_written && overwrites)) inputs.push_back(tensor);
       });
     }
-    with_checker([&](numerics::Checker& checker) {
+    with_checker([&](Checker& checker) {
       call_.epoch = checker.epoch;
       for (const at::Tensor& each : inputs) {
-        if (!look(checker, each, call_.inputs)) call_.given_flaws = numerics::kNan;
+        if (!look(checker, each, call_.inputs)) call_.given_flaws = kNan;
       }
-      return std::vector<numerics::Fault>();
+      return std::vector<Fault>();
     });
   }
 
   void finish(std::vector<at::Tensor> made) {
     // A kernel's later results may be its workspace, which is not initialized.
     if (!call_.in_backward && made.size() > 1) made.resize(1);
-    with_checker([&](numerics::Checker& checker) {
+    with_checker([&](Checker& checker) {
       for (const auto* list : {&written_, &made}) {
         for (const at::Tensor& each : *list) look(checker, each, call_.outputs);
       }
       checker.add(std::move(call_));
-      return checker.is_due() ? checker.read(false) : std::vector<numerics::Fault>();
+      return checker.is_due() ? checker.read(false) : std::vector<Fault>();
     });
   }
 
  private:
   // False if it may hold a flaw, and cannot be looked at.
-  static bool look(numerics::Checker& checker, const at::Tensor& tensor,
-                   std::vector<numerics::Seen>& into) {
+  static bool look(Checker& checker, const at::Tensor& tensor, std::vector<Seen>& into) {
     if (!tensor.defined() || !(tensor.is_floating_point() || tensor.is_complex())) return true;
     if (!is_plain(tensor) || tensor.is_complex() || tensor.itemsize() == 1) return false;
     if (tensor.numel() && tensor.storage().nbytes()) checker.look(tensor, into);
     return true;
   }
 
-  numerics::Call call_;
+  Checked call_;
   std::vector<at::Tensor> written_;
 };
 
@@ -790,12 +784,12 @@ bool is_out_of_memory(std::string_view message) {
 void inspect::around(Thread& thread, const Operator& op, const c10::FunctionSchema& schema,
                      Stack& stack, c10::function_ref<void()> run) {
   std::optional<timeline::Own> ours(std::in_place, thread);
-  const origins::Origin origin = origins::of_this_op(thread);
+  const Origin origin = origins::of_this_op(thread);
   const auto arguments = torch::jit::last(stack, schema.arguments().size());
   std::optional<Check> check;
-  if (numerics::checker && !op.is_collective) check.emplace(op, schema, arguments, origin);
+  if (inspector.checker && !op.is_collective) check.emplace(op, schema, arguments, origin);
   std::optional<tracking::Op> tracked;
-  if (tracking::is_on) tracked.emplace(origin, plain_tensors(arguments));
+  if (inspector.tracks) tracked.emplace(origin, plain_tensors(arguments));
   const Stack held = arguments.vec();  // in place of the stack's, which the op takes
   const std::vector<const at::Tensor*> given = plain_tensors(held);
   std::vector<const c10::StorageImpl*> old;
@@ -811,7 +805,7 @@ void inspect::around(Thread& thread, const Operator& op, const c10::FunctionSche
   const auto results = plain_tensors(torch::jit::last(stack, schema.returns().size()));
   if (tracked) tracked->finish(given, results);
   tracked.reset();
-  if (tracking::is_on && --tracking::ops_left < 0) track(false);
+  if (inspector.tracks && --inspector.ops_left < 0) track(false);
   if (!check) return;
   std::vector<at::Tensor> made;
   for (const at::Tensor* each : results) {
@@ -821,20 +815,19 @@ void inspect::around(Thread& thread, const Operator& op, const c10::FunctionSche
   if (schema.is_mutable() || !made.empty()) check->finish(std::move(made));
 }
 
-bool inspect::checks_numerics() { return numerics::checker; }
+bool inspect::checks_numerics() { return inspector.checker; }
 
 // The old states are left alone, since another thread may be in them.
 void inspect::begin_afresh(bool checks_numerics) {
-  origins::state = new origins::State;
-  tracking::state = new tracking::State;
-  tracking::is_on = false;
-  numerics::checker = checks_numerics ? new numerics::Checker : nullptr;
+  inspector.notes = new Notes;
+  inspector.tracks = false;
+  inspector.checker = checks_numerics ? new Checker : nullptr;
   session.inspects = checks_numerics;
 }
 
 void inspect::end_step() {
   try {
-    with_checker([](numerics::Checker& checker) { return checker.read(true); });
+    with_checker([](Checker& checker) { return checker.read(true); });
   } catch (const std::exception&) {
     // A C function cannot pass it on.
   }
@@ -883,8 +876,7 @@ OBSRT_EXPORT bool obsrt_is_out_of_memory(const char* message) { return is_out_of
 OBSRT_EXPORT const int64_t* obsrt_blocks(PyObject* tools) {
   static auto& words = *new own::Vector<int64_t>;
   words = {0};
-  auto add = [](const c10::StorageImpl& block, search::Role role, origins::Origin made,
-                int64_t holder) {
+  auto add = [](const c10::StorageImpl& block, search::Role role, Origin made, int64_t holder) {
     if (block.sym_nbytes().is_heap_allocated()) return;
     words.insert(words.end(), {int64_t(block.nbytes()), block.device().index(), role, made.id,
                                made.step, holder});
@@ -916,7 +908,7 @@ OBSRT_EXPORT const int64_t* obsrt_blocks(PyObject* tools) {
 }
 
 // With 1 the capture of a CUDA graph begins, and with -1 it ends.
-OBSRT_EXPORT void obsrt_note_capture(int change) { numerics::captures += change; }
+OBSRT_EXPORT void obsrt_note_capture(int change) { inspector.captures += change; }
 
 // Reads what the check of numerics has left, as at the end of a step.
 OBSRT_EXPORT void obsrt_read_numerics() {

@@ -35,8 +35,8 @@ inline std::atomic<uint8_t> device_slots[c10::COMPILE_TIME_MAX_DEVICE_TYPES][256
 
 using NameSet = std::unordered_set<std::string>;
 
-// `SET_UP_OPS` of obsrt/agent/events/transfers.py.
-inline NameSet& set_up_ops = *new NameSet;
+// `SET_UP_OPS` of obsrt/agent/events/transfers.py, before any operator is named.
+void name_set_up_ops(NameSet names);
 
 // One overload of one op.
 struct Operator {

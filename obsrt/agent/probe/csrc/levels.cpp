@@ -56,18 +56,15 @@ struct Gauge {
   }
 };
 
-// Only under the mutex, which is taken before shared_mutex and never held around Python code.
-struct State {
-  std::mutex mutex;
+struct Levels {
+  std::atomic<uint32_t> gpus_in_use = 0;
+  Relaxed<c10::DeviceType> gpu_type;
+  std::mutex mutex;  // for the rest
   Gauge host, gpus[kGpus];
   int64_t host_read_at = 0;
 };
 
-std::atomic<State*> state = new State;
-
-std::atomic<uint32_t> gpus_in_use = 0;
-
-Relaxed<c10::DeviceType> gpu_type;
+std::atomic<Levels*> current = new Levels;
 
 // Without mapped files, which the kernel can drop.
 Gauge::Reading read_host(Gauge::Reading otherwise) {
@@ -85,42 +82,41 @@ Gauge::Reading read_host(Gauge::Reading otherwise) {
   return {(resident - files) * page, usage.ru_maxrss * 1024 - files * page};
 }
 
-void read_gpus(State& all, bool is_between_phases) {
-  for (uint32_t left = gpus_in_use; left; left &= left - 1) {
+void read_gpus(Levels& all, bool is_between_phases) {
+  for (uint32_t left = all.gpus_in_use; left; left &= left - 1) {
     const int index = std::countr_zero(left);
     try {
-      const auto bytes = c10::getDeviceAllocator(gpu_type)->getDeviceStats(index).allocated_bytes;
+      const auto bytes =
+          c10::getDeviceAllocator(all.gpu_type)->getDeviceStats(index).allocated_bytes;
       all.gpus[index].add({bytes[0].current, bytes[0].peak}, is_between_phases);
     } catch (const std::exception&) {
-      gpus_in_use &= ~(1u << index);  // its allocator keeps no statistics
+      all.gpus_in_use &= ~(1u << index);  // its allocator keeps no statistics
     }
   }
 }
 
 }  // namespace
 
+void begin_afresh() { current = new Levels; }
+
 bool add_gpu(c10::Device device) {
   if (!device.has_index() || device.index() >= kGpus) return false;
-  gpu_type = device.type();
-  return !(gpus_in_use.fetch_or(1u << device.index()) >> device.index() & 1);
-}
-
-void begin_afresh() {
-  gpus_in_use = 0;
-  state = new State;
+  Levels& all = *current;
+  all.gpu_type = device.type();
+  return !(all.gpus_in_use.fetch_or(1u << device.index()) >> device.index() & 1);
 }
 
 void look(const Thread& thread, bool is_between_phases) {
   const bool at_host = is_between_phases && thread.detail.is_on;
-  if (!thread.is_in_step || !(at_host || gpus_in_use)) return;
-  State& all = *state;
+  Levels& all = *current;
+  if (!thread.is_in_step || !(at_host || all.gpus_in_use)) return;
   std::lock_guard lock(all.mutex);
   if (at_host) all.host.add(read_host(all.host.last), false);
   read_gpus(all, is_between_phases);
 }
 
 Step end_step(Thread& thread) {
-  State& all = *state;
+  Levels& all = *current;
   std::lock_guard lock(all.mutex);
   Arena& arena = *thread.arena;
   // Asking the kernel takes microseconds, so quick steps share a reading.
@@ -133,13 +129,13 @@ Step end_step(Thread& thread) {
   read_gpus(all, true);
 
   Step step;
-  const uint32_t in_use = gpus_in_use << 1 | 1;
+  const uint32_t in_use = all.gpus_in_use << 1 | 1;
   for (int pair = 0; in_use >> pair; ++pair) {
     int64_t level = 0, peak = 0;
     if (in_use >> pair & 1) {
       Gauge& gauge = pair ? all.gpus[pair - 1] : all.host;
       if (!gauge.level_row) {
-        const std::string name = pair ? c10::Device(gpu_type, pair - 1).str() : "cpu";
+        const std::string name = pair ? c10::Device(all.gpu_type, pair - 1).str() : "cpu";
         gauge.level_row = arena.add_row<Counter>("memory", '"' + name + R"(","step_level")");
         gauge.peak_row = arena.add_row<Counter>("memory", '"' + name + R"(","step_peak")");
       }
@@ -159,7 +155,7 @@ Step end_step(Thread& thread) {
 
 // Around the program's reset of its allocator's peak.
 OBSRT_EXPORT void obsrt_read_levels() {
-  State& all = *state;
+  Levels& all = *current;
   std::lock_guard lock(all.mutex);
   read_gpus(all, false);
 }

@@ -1,4 +1,4 @@
-// The names of a program's modules, and what the sampler and the detailed steps share.
+// The names of a program's modules, and what the sampler, detailed steps and traces share.
 #pragma once
 
 #include "stacks.h"
@@ -12,8 +12,8 @@ struct Module {
   double backward_ns = 0;    // in the latest detailed steps
 };
 
-// Only under its mutex, which is never held around Python code, and is taken before shared_mutex.
-struct Shared {
+// Only under its mutex.
+struct Modules {
   std::mutex mutex;
   stacks::Reader reader;
   // A module is never freed, since a backward pass may outlast its session.
@@ -23,19 +23,20 @@ struct Shared {
   double backward_ns = 0;                         // what the modules' are shares of
   uint64_t turns = 0;                             // moves on with each node and pass
   std::vector<std::string> own_directories;       // torch's and obsrt's, as JSON's beginnings
+  int64_t steps_to_trace = 0;
+  // The code of `Module._wrapped_call_impl`, whose first local is the module that is being called.
+  // It is set once, and needs no lock.
+  frames::Address call = 0;
 
   void begin_afresh();  // for a new session; takes the mutex itself
 
-  Module* module_at(frames::Address address) const {
+  Module* at(frames::Address address) const {
     const auto found = by_address.find(address);
     return found == by_address.end() ? nullptr : found->second;
   }
 };
 
-inline Shared& shared = *new Shared;
-
-// The code of `Module._wrapped_call_impl`, whose first local is the module that is being called.
-inline frames::Address module_call = 0;
+extern Modules& modules;
 
 inline const char* json(bool value) { return value ? "true" : "false"; }
 

@@ -16,20 +16,25 @@ class Pages final : public std::pmr::memory_resource {
   bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
 };
 
-auto& pool = *new std::pmr::unsynchronized_pool_resource({0, 4096}, new Pages);
+struct Heap {
+  std::mutex mutex;
+  std::pmr::unsynchronized_pool_resource pool{{0, 4096}, new Pages};
+};
+
+Heap& heap = *new Heap;
 
 }  // namespace
 
-std::mutex mutex;
+std::mutex& mutex() { return heap.mutex; }
 
 void* allocate(size_t bytes, size_t alignment) {
-  std::lock_guard lock(mutex);
-  return pool.allocate(bytes, alignment);
+  std::lock_guard lock(heap.mutex);
+  return heap.pool.allocate(bytes, alignment);
 }
 
 void deallocate(void* at, size_t bytes, size_t alignment) {
-  std::lock_guard lock(mutex);
-  pool.deallocate(at, bytes, alignment);
+  std::lock_guard lock(heap.mutex);
+  heap.pool.deallocate(at, bytes, alignment);
 }
 
 String quoted(std::string_view name) {

@@ -15,7 +15,7 @@
 
 namespace obsrt::own {
 
-extern std::mutex mutex;  // the last to be taken
+std::mutex& mutex();  // to hold around a fork
 void* allocate(size_t bytes, size_t alignment);
 void deallocate(void* at, size_t bytes, size_t alignment);
 

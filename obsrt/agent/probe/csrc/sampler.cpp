@@ -11,7 +11,6 @@ namespace obsrt::sampler {
 namespace {
 
 using frames::Address;
-using stacks::mix;
 
 // The pause between samples starts short, for a run of few steps, and grows with each.
 constexpr int64_t kFirstPause = 1'000'000, kPauseGrowth = 10'000, kLongestPause = 20'000'000;
@@ -59,7 +58,7 @@ class Sampler {
   int64_t sample(int64_t elapsed) {
     bool any = false;
     {
-      std::lock_guard lock(shared.mutex);
+      std::lock_guard lock(modules.mutex);
       const bool is_time = (since_commit_ += elapsed) >= kCommitPause;
       if (is_time) since_commit_ = 0;
       at_work_ = 0;
@@ -78,8 +77,8 @@ class Sampler {
         any |= sample(thread, watched, elapsed);
       });
     }
-    if (!session.has_steps && trace::is_due(*arena) && (any || trace::is_on)) {
-      traced_ns_ = trace::is_on ? traced_ns_ + elapsed : 0;
+    if (!session.has_steps && trace::is_due(*arena) && (any || session.is_tracing)) {
+      traced_ns_ = session.is_tracing ? traced_ns_ + elapsed : 0;
       trace::advance(*arena, traced_ns_ / kTracedForAStep);
       traced_ns_ %= kTracedForAStep;
     }
@@ -90,7 +89,7 @@ class Sampler {
   }
 
   void commit_all() {
-    std::lock_guard lock(shared.mutex);
+    std::lock_guard lock(modules.mutex);
     for (auto& [thread, watched] : watched_) commit_if_due(*thread, watched, true);
   }
 
@@ -117,7 +116,7 @@ class Sampler {
     }
     const bool may_wait = activity == kInPython && phase == kOther;
     const int64_t cpu_before = watched_.size() > 1 ? cpu_ns(thread) : 0;
-    const auto& stack = shared.reader.read(thread.python);
+    const auto& stack = modules.reader.read(thread.python);
     // It has no core just now, and has had little of one, while another thread runs ops.
     const bool is_idle = 2 * (cpu_before - std::exchange(watched.cpu_ns, cpu_before)) < ns;
     if (may_wait && at_work_ > watched.is_at_work && is_idle && cpu_ns(thread) == cpu_before)
@@ -130,7 +129,7 @@ class Sampler {
 
     chain_.clear();
     for (const stacks::Frame& frame : stack) {
-      if (frame.code_address == module_call) chain_.push_back(frame.first_local());
+      if (frame.code_address == modules.call) chain_.push_back(frame.first_local());
     }
     const bool may_be_forward = phase == kOther || phase == kOptimizer;
     const bool is_forward = may_be_forward && !chain_.empty();
@@ -151,9 +150,9 @@ class Sampler {
       Pending::InModule& in = pending.modules[chain_[0]];
       in.chain = chain_;
       in.ns += ns;
-      if (!is_in_step && !shared.module_at(chain_[0]))
+      if (!is_in_step && !modules.at(chain_[0]))
         thread.takes_detour = thread.has_unnamed_module = true;
-      if (is_in_step && !shared.module_at(chain_.back())) thread.has_unnamed_module = true;
+      if (is_in_step && !modules.at(chain_.back())) thread.has_unnamed_module = true;
     }
     if (is_in_step && may_wait) bump(thread.waits[activity == kInThreads]);
     if (is_in_step && may_be_forward)
@@ -228,15 +227,14 @@ class Sampler {
       pending.nodes[phase].clear();
     }
     for (const auto& [_, in] : pending.modules) {
-      const auto named =
-          std::ranges::find_if(in.chain, [](Address x) { return shared.module_at(x); });
-      if (named != in.chain.end()) add(*shared.module_at(*named), kForward, in_step, in.ns);
+      const auto named = std::ranges::find_if(in.chain, [](Address x) { return modules.at(x); });
+      if (named != in.chain.end()) add(*modules.at(*named), kForward, in_step, in.ns);
     }
-    if (pending.backward_ns > 0 && shared.backward_ns) {
+    if (pending.backward_ns > 0 && modules.backward_ns) {
       double whole = 0;
-      for (const auto& [_, module] : shared.by_name) whole += module.backward_ns;
-      whole = std::max(whole, shared.backward_ns);
-      for (auto& [_, module] : shared.by_name)
+      for (const auto& [_, module] : modules.by_name) whole += module.backward_ns;
+      whole = std::max(whole, modules.backward_ns);
+      for (auto& [_, module] : modules.by_name)
         add(module, kBackward, in_step, pending.backward_ns * module.backward_ns / whole);
     }
     pending.modules.clear();
@@ -316,7 +314,7 @@ void stop() {
 void hold() {
   control.mutex.lock();
   end_thread();
-  shared.mutex.lock();
+  modules.mutex.lock();
 }
 
 void forget() {
@@ -324,7 +322,7 @@ void forget() {
 }
 
 void let_go() {
-  shared.mutex.unlock();
+  modules.mutex.unlock();
   control.mutex.unlock();
   Thread::for_each([](Thread& each) { each.takes_detour = true; });
 }

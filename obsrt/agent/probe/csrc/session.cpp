@@ -4,6 +4,8 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <deque>
+
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
@@ -12,46 +14,32 @@
 #include "inspect.h"
 #include "levels.h"
 #include "sampler.h"
-#include "steps.h"
 #include "trace.h"
 
 namespace obsrt {
 namespace {
 
-// Names in order of first use. Past `capacity`, every new name gets slot 0.
-class Names {
- public:
-  Names(std::vector<std::string> fixed, size_t capacity)
-      : names_(std::move(fixed)), capacity_(capacity) {
-    names_.reserve(capacity);  // keeps the pointers that name() returns valid
-  }
-
-  int slot(const std::string& name) {
-    std::lock_guard lock(shared_mutex);
-    const auto found = std::find(names_.begin(), names_.end(), name);
-    if (found != names_.end()) return found - names_.begin();
-    if (names_.size() == capacity_) return 0;
-    names_.push_back(name);
-    return names_.size() - 1;
-  }
-
-  const char* name(int slot) const {
-    std::lock_guard lock(shared_mutex);
-    return names_.at(slot).c_str();
-  }
-
- private:
-  std::vector<std::string> names_;
-  size_t capacity_;
+// Under the session's mutex. Names are in order of first use, and never move.
+struct Labels {
+  std::deque<std::string> ops{"other"}, devices{"other", "cpu"};
+  std::unordered_map<c10::OperatorName, Operator> operators;
+  NameSet set_up_ops;
 };
 
-// Leaked, like all shared state here: daemon threads run ops while static destructors do.
-Names& op_names = *new Names({"other"}, kOpSlots);
+Labels& labels = *new Labels;
 
-Names& device_names = *new Names({"other", "cpu"}, kDeviceSlots);
+// Past `capacity`, every new name gets slot 0.
+int slot_in(std::deque<std::string>& names, size_t capacity, const std::string& name) {
+  std::lock_guard lock(session.mutex);
+  const size_t slot = std::ranges::find(names, name) - names.begin();
+  if (slot == capacity) return 0;
+  if (slot == names.size()) names.push_back(name);
+  return slot;
+}
 
 std::string key(int op, int device) {
-  return std::string("\"") + op_names.name(op) + "\",\"" + device_names.name(device) + '"';
+  std::lock_guard lock(session.mutex);
+  return '"' + labels.ops[op] + "\",\"" + labels.devices[device] + '"';
 }
 
 }  // namespace
@@ -84,21 +72,27 @@ void Clock::calibrate() {
 #endif
 }
 
-int op_slot(const std::string& name) { return op_names.slot(name); }
-const char* device_name(int slot) { return device_names.name(slot); }
-int add_device(c10::Device device) { return device_names.slot(device.str()); }
+int op_slot(const std::string& name) { return slot_in(labels.ops, kOpSlots, name); }
+int add_device(c10::Device device) { return slot_in(labels.devices, kDeviceSlots, device.str()); }
+void name_set_up_ops(NameSet names) {
+  if (labels.set_up_ops.empty()) labels.set_up_ops = std::move(names);
+}
+
+const char* device_name(int slot) {
+  std::lock_guard lock(session.mutex);
+  return labels.devices.at(slot).c_str();
+}
 
 Operator::Operator(const c10::OperatorName& qualified)
     : name(qualified.name),
       overload(qualified.overload_name),
       bookkeeping(name.starts_with("profiler::") || name.starts_with("prim::")),
       is_collective(name.starts_with("c10d::") || name.starts_with("_c10d_functional")),
-      is_work(!set_up_ops.contains(name)) {}
+      is_work(!labels.set_up_ops.contains(name)) {}
 
 Operator& operator_named(const c10::OperatorName& name) {
-  static auto& known = *new std::unordered_map<c10::OperatorName, Operator>;
-  std::lock_guard lock(shared_mutex);
-  return known.try_emplace(name, name).first->second;
+  std::lock_guard lock(session.mutex);
+  return labels.operators.try_emplace(name, name).first->second;
 }
 
 void Thread::count_error(int op, int device) {
@@ -122,12 +116,12 @@ Totals Thread::pass_on() {
 }
 
 Thread* Thread::claim() {
-  for (Thread* each = first_.load(); each; each = each->next_) {
+  for (Thread* each = session.threads.load(); each; each = each->next_) {
     if (!each->taken_.exchange(true)) return each;
   }
   auto* made = new Thread;
-  made->next_ = first_.load();
-  while (!first_.compare_exchange_weak(made->next_, made)) {
+  made->next_ = session.threads.load();
+  while (!session.threads.compare_exchange_weak(made->next_, made)) {
   }
   return made;
 }
@@ -160,7 +154,7 @@ Totals Thread::read_totals() const {
 
 bool Thread::renew() {
   {
-    std::lock_guard lock(shared_mutex);  // so that the arena cannot be unmapped in between
+    std::lock_guard lock(session.mutex);  // so that the arena cannot be unmapped in between
     if (!is_active()) return false;
     arena = session.arena.load();
   }
@@ -204,7 +198,7 @@ Thread& adopt_thread() {
   thread.running = nullptr;
   thread.backward_depth = 0;
   thread.begin_afresh();
-  std::lock_guard lock(shared_mutex);
+  std::lock_guard lock(session.mutex);
   thread.pass_on();  // what the last thread in its place has left
   thread.is_worker = std::string_view(name).starts_with("pt_autograd");
   return thread;
@@ -212,19 +206,19 @@ Thread& adopt_thread() {
 
 // Called once, before anything else.
 OBSRT_EXPORT void obsrt_prepare(const SlowPath* slow_path) {
-  obsrt::slow_path = slow_path;
+  session.slow_path = slow_path;
   session.clock.calibrate();
   // A child must not inherit the lock from a thread that is adding a row.
-  auto hold = [] { sampler::hold(), shared_mutex.lock(), own::mutex.lock(); };
-  auto let_go = [] { own::mutex.unlock(), shared_mutex.unlock(), sampler::let_go(); };
+  auto hold = [] { sampler::hold(), session.mutex.lock(), own::mutex().lock(); };
+  auto let_go = [] { own::mutex().unlock(), session.mutex.unlock(), sampler::let_go(); };
   pthread_atfork(hold, let_go, let_go);
   pthread_atfork(nullptr, nullptr, [] {
     session.has_copied = false;  // it may be a loader's worker
     session.harmless_threads = 1;
-    trace::is_on = false;
+    session.is_tracing = false;
     sampler::forget();
     levels::begin_afresh();
-    steps::begin_afresh();
+    session.follows_memory = false;
     inspect::begin_afresh(inspect::checks_numerics());
     Thread::for_each([](Thread& each) { each.backward_caller = each.python = 0; });
     if (thread_state) thread_state->id = getpid(), thread_state->begin_afresh();
@@ -238,7 +232,7 @@ OBSRT_EXPORT int64_t obsrt_add_row(Arena* arena, const char* name, int64_t words
 
 // Whether a thread may still write to this arena.
 OBSRT_EXPORT bool obsrt_holds(const Arena* arena) {
-  std::lock_guard lock(shared_mutex);
+  std::lock_guard lock(session.mutex);
   bool held = arena == session.arena;
   Thread::for_each([&](const Thread& each) { held |= each.arena == arena; });
   return held;
@@ -248,11 +242,11 @@ OBSRT_EXPORT bool obsrt_holds(const Arena* arena) {
 OBSRT_EXPORT void obsrt_start(Arena* arena, const double* op_bounds, const double* step_bounds,
                               double slow_host_op, Anatomy anatomy, bool checks_numerics) {
   levels::begin_afresh();
-  steps::begin_afresh();
+  session.follows_memory = false;
   inspect::begin_afresh(checks_numerics);
-  shared.begin_afresh();
-  session.anatomy = frames::are_copyable ? anatomy : Anatomy::kOff;
-  session.has_steps = session.has_copied = trace::is_on = false;
+  modules.begin_afresh();
+  session.anatomy = frames::are_copyable() ? anatomy : Anatomy::kOff;
+  session.has_steps = session.has_copied = session.is_tracing = false;
   session.harmless_threads = 1;
   session.slow_ns = slow_host_op * 1e9;
   session.buckets.set(op_bounds);
@@ -266,7 +260,7 @@ OBSRT_EXPORT void obsrt_stop() {
   sampler::stop();
 }
 
-// A name for obsrt_set_running. It takes a lock, so keep the result.
+// A name for obsrt_enter. It takes a lock, so keep the result.
 OBSRT_EXPORT Operator* obsrt_operator(const char* name) { return &operator_named({name, ""}); }
 
 }  // namespace obsrt

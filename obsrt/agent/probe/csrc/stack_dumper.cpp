@@ -25,7 +25,7 @@ struct StackBuffer {
 };
 
 own::String quoted(const Operator* op) {
-  std::lock_guard lock(shared_mutex);  // under which it was made
+  std::lock_guard lock(session.mutex);  // under which it was made
   return own::quoted(op ? op->name.c_str() : "");
 }
 
@@ -170,7 +170,7 @@ OBSRT_EXPORT void obsrt_dump_stacks(StackBuffer* buffer) {
   std::lock_guard lock(control.mutex);
   control.thread.stop();
   if (control.buffer) control.buffer->written = 0;
-  control.buffer = frames::are_copyable ? buffer : nullptr;
+  control.buffer = frames::are_copyable() ? buffer : nullptr;
   if (!control.buffer) return;
   control.main = python_threads().back();
   control.due = control.answered = 0;

@@ -10,14 +10,16 @@
 #include "frames.h"
 #include "own.h"
 
-namespace obsrt::stacks {
-
-using frames::Address;
-using frames::ByCopy;
+namespace obsrt {
 
 inline uint64_t mix(uint64_t hash, uint64_t word) {
   return (std::rotl(hash, 29) ^ word) * 0x9E3779B97F4A7C15;
 }
+
+namespace stacks {
+
+using frames::Address;
+using frames::ByCopy;
 
 struct Code {
   own::String file, function;  // as JSON
@@ -53,4 +55,5 @@ class Reader {
   own::Map<uint64_t, std::shared_ptr<const Code>> codes_;
 };
 
-}  // namespace obsrt::stacks
+}  // namespace stacks
+}  // namespace obsrt

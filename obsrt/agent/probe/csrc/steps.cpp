@@ -1,5 +1,5 @@
-#include "steps.h"
-
+// The marks of steps and phases, and the record of each step. The hooks call these as built-in
+// functions, since they run cold, where each line of Python costs microseconds.
 #include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
@@ -65,19 +65,17 @@ namespace {
 
 constexpr std::string_view kCompiler = "torch.compile";
 
-// `PhaseTimer.mark` in obsrt/agent/events/phase_time.py.
-PyObject* mark_on_device = nullptr;
-
-// `Inspector.stepped` in obsrt/agent/probe/inspecting.py, and whether it asks to hear of each step.
-PyObject* tell_of_memory = nullptr;
-Relaxed<bool> follows_memory;
-
 // Both are called through guest.h, and so never raise.
+struct {
+  PyObject* mark_on_device;  // `PhaseTimer.mark` in obsrt/agent/events/phase_time.py
+  PyObject* tell_of_memory;  // `Inspector.stepped` in obsrt/agent/probe/inspecting.py
+} hooks;
+
 void follow_memory(const levels::Step& step) {
-  if (!follows_memory && !step.rising_over) return;
-  PyObject* result = PyObject_CallFunction(tell_of_memory, "Liii", step.words, step.used,
+  if (!session.follows_memory && !step.rising_over) return;
+  PyObject* result = PyObject_CallFunction(hooks.tell_of_memory, "Liii", step.words, step.used,
                                            step.rising, int(step.rising_over));
-  follows_memory = result && PyLong_AsLong(result);
+  session.follows_memory = result && PyLong_AsLong(result);
   Py_DecRef(result);
 }
 
@@ -87,7 +85,7 @@ void mark(Thread& thread, int phase, bool ends_step = false) {
   const bool is_due = detail::count_mark(detail);
   detail.was_in_module = false;
   if (is_due)
-    Py_DecRef(PyObject_CallFunction(mark_on_device, "iii", phase, detail.device, ends_step));
+    Py_DecRef(PyObject_CallFunction(hooks.mark_on_device, "iii", phase, detail.device, ends_step));
 }
 
 void enter_phase(Thread& thread, Phase phase) {
@@ -152,7 +150,7 @@ void close_step(Thread& thread, PyObject* seconds) {
   const levels::Step memory = levels::end_step(thread);
   if (!python::is_none(seconds)) record(thread, PyFloat_AsDouble(seconds) * 1e9, since, memory);
   thread.steps = thread.steps + 1;
-  if (trace::is_on) {
+  if (session.is_tracing) {
     trace::write(thread, "step", own::join("step ", int64_t{thread.steps}),
                  thread.timeline.step_start, nullptr, thread.timeline.settled_at);
     trace::advance(*thread.arena, 1);
@@ -220,8 +218,8 @@ class Backward {
  public:
   explicit Backward(Thread& thread) : thread_(thread), activity_(thread.activity) {
     if (thread.backward_depth++ || thread.is_worker || !frames::are_readable()) return;
-    if (!thread.running && (thread.detail.is_on || trace::is_on)) pass_.emplace();
-    std::lock_guard lock(shared_mutex);
+    if (!thread.running && (thread.detail.is_on || session.is_tracing)) pass_.emplace();
+    std::lock_guard lock(session.mutex);
     thread.backward_caller = frames::innermost();
   }
   ~Backward() {
@@ -230,7 +228,7 @@ class Backward {
     while (thread_.activity == kInCollectives && activity_ != kInCollectives &&
            !thread_.timeline.scopes.empty())
       timeline::leave(thread_, kInCollectives);
-    std::lock_guard lock(shared_mutex);
+    std::lock_guard lock(session.mutex);
     thread_.backward_caller = 0;
     Thread::for_each([&](Thread& each) {
       if (!each.is_worker) return;
@@ -266,21 +264,19 @@ PyObject* run_backward(PyObject* function, PyObject* arguments, PyObject* keywor
 
 }  // namespace
 
-void begin_afresh() { follows_memory = false; }
-
 // Tells the probe of `Module._wrapped_call_impl`'s code, of what records an event on a device, and
 // of the directories whose frames are nobody's line: JSON strings with no closing quote, a line
 // each.
 OBSRT_EXPORT void obsrt_prepare_anatomy(frames::Address call, PyObject* mark,
                                         const char* directories) {
-  module_call = call;
-  Py_IncRef(mark_on_device = mark);
+  modules.call = call;
+  Py_IncRef(hooks.mark_on_device = mark);
   std::istringstream lines(directories);
-  for (std::string line; std::getline(lines, line);) shared.own_directories.push_back(line);
+  for (std::string line; std::getline(lines, line);) modules.own_directories.push_back(line);
 }
 
 // Tells the probe what to call when memory seems to grow.
-OBSRT_EXPORT void obsrt_prepare_memory(PyObject* tell) { Py_IncRef(tell_of_memory = tell); }
+OBSRT_EXPORT void obsrt_prepare_memory(PyObject* tell) { Py_IncRef(hooks.tell_of_memory = tell); }
 
 // One of the functions above, or that of guest.h, bound to `self`. The caller holds the GIL.
 OBSRT_EXPORT PyObject* obsrt_function(const char* name, PyObject* self) {

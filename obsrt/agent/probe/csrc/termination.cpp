@@ -16,20 +16,22 @@ namespace {
 
 constexpr int kWaitSeconds = 10;
 
-sockaddr_un hub = {AF_UNIX, {}};
-socklen_t hub_length = 0;
-pid_t leader = 0;
+struct {
+  sockaddr_un address = {AF_UNIX, {}};
+  socklen_t length = 0;
+  pid_t leader = 0;  // the process that tells it
+} hub;
 
 // Calls only what is safe in a signal handler. obsrt/hub/link/wire.py describes the message.
 void tell_hub_and_die(int) {
-  if (getpid() == leader) {
+  if (getpid() == hub.leader) {
     constexpr char kMessage[] = R"({"do": "die", "rank": "", "parent": 0})";
     const timeval wait{kWaitSeconds, 0};
     const int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     setsockopt(connection, SOL_SOCKET, SO_SNDTIMEO, &wait, sizeof wait);
     setsockopt(connection, SOL_SOCKET, SO_RCVTIMEO, &wait, sizeof wait);
     char answer;
-    if (connect(connection, reinterpret_cast<sockaddr*>(&hub), hub_length) == 0 &&
+    if (connect(connection, reinterpret_cast<sockaddr*>(&hub.address), hub.length) == 0 &&
         send(connection, kMessage, sizeof kMessage - 1, MSG_NOSIGNAL) > 0) {
       recv(connection, &answer, 1, 0);
     }
@@ -38,7 +40,10 @@ void tell_hub_and_die(int) {
   raise(SIGTERM);
 }
 
-void hold_for(const char* address) {
+}  // namespace
+
+// Tells the hub at this address of a SIGTERM before it takes effect. Null undoes that.
+OBSRT_EXPORT void obsrt_hold_sigterm(const char* address) {
   struct sigaction action;
   sigaction(SIGTERM, nullptr, &action);
   if (action.sa_handler == tell_hub_and_die) {
@@ -46,16 +51,11 @@ void hold_for(const char* address) {
   }
   // Process 1 ignores a signal that it does not handle, and has to go on doing so.
   if (!address || action.sa_handler != SIG_DFL || getpid() == 1) return;
-  std::strncpy(hub.sun_path + 1, address, sizeof hub.sun_path - 2);
-  hub_length = offsetof(sockaddr_un, sun_path) + 1 + std::strlen(hub.sun_path + 1);
-  leader = getpid();
+  std::strncpy(hub.address.sun_path + 1, address, sizeof hub.address.sun_path - 2);
+  hub.length = offsetof(sockaddr_un, sun_path) + 1 + std::strlen(hub.address.sun_path + 1);
+  hub.leader = getpid();
   action = {};
   action.sa_handler = tell_hub_and_die;
   sigfillset(&action.sa_mask);
   sigaction(SIGTERM, &action, nullptr);
 }
-
-}  // namespace
-
-// Tells the hub at this address of a SIGTERM before it takes effect. Null undoes that.
-OBSRT_EXPORT void obsrt_hold_sigterm(const char* hub) { hold_for(hub); }

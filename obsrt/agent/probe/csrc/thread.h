@@ -1,4 +1,4 @@
-// The running session, and what the probe keeps for each thread.
+// What the probe keeps for each thread.
 #pragma once
 
 #include <c10/core/StorageImpl.h>
@@ -7,63 +7,11 @@
 
 #include <array>
 
-#include "clock.h"
 #include "frames.h"
 #include "labels.h"
-#include "relaxed.h"
-#include "rows.h"
+#include "session.h"
 
 namespace obsrt {
-
-enum class Anatomy { kOff, kOn, kFull };  // the setting
-
-// As in obsrt/record/keys.py.
-enum Phase { kData, kForward, kBackward, kOptimizer, kOther, kPhases };
-enum Activity {
-  kInOps,
-  kInCopies,
-  kInSyncs,
-  kInCollectives,
-  kInLoader,
-  kInGc,
-  kInCompiler,
-  kInPython,
-  kInThreads,
-  kInObsrt,
-  kActivities
-};
-constexpr const char* kPhaseNames[] = {"data", "forward", "backward", "optimizer", "other"};
-constexpr const char* kActivityNames[] = {"ops", "copies",  "syncs",  "collectives", "loader",
-                                          "gc",  "compile", "python", "threads",     "obsrt"};
-
-// obsrt/agent/slow_path.py sets these.
-struct SlowPath {
-  Counter blocks, in_backward;
-};
-
-inline const SlowPath* slow_path = nullptr;
-
-// Together, since every op reads all of it, and a real model's ops evict it in between.
-struct alignas(64) Session {
-  std::atomic<Arena*> arena = nullptr;  // null while none runs
-  Clock clock;
-  // A CPU op that takes longer gets its source line looked up, from the first copy between devices
-  // on or while its threads are too many. So a healthy program with no accelerator pays nothing.
-  Counter slow_ns = INT64_MAX;
-  Buckets buckets, step_buckets;
-  Relaxed<Anatomy> anatomy;
-  Relaxed<bool> has_steps, has_copied;
-  Relaxed<bool> inspects;         // each op, through inspect.h
-  Relaxed<int> harmless_threads;  // a number that the cores are known to bear
-};
-
-inline Session session;
-
-inline bool is_active() { return session.arena.load(std::memory_order_relaxed); }
-[[gnu::always_inline]] inline int64_t ticks() { return session.clock.ticks(); }
-[[gnu::always_inline]] inline int64_t ns_since(int64_t start) {
-  return session.clock.ns_since(start);
-}
 
 // What a thread has done. Up to kRecorded, in the order of `Steps` in obsrt/record/history.py.
 // kNestedNs is the part of kOpNs that is in another time too.
@@ -277,7 +225,7 @@ class alignas(64) Thread {
 
   template <class Visit>
   static void for_each(Visit visit) {
-    for (Thread* each = first_.load(); each; each = each->next_) visit(*each);
+    for (Thread* each = session.threads.load(); each; each = each->next_) visit(*each);
   }
 
  private:
@@ -288,7 +236,6 @@ class alignas(64) Thread {
   Durations* on_cpu_[kOpSlots + 1] = {};
   std::atomic<bool> taken_ = true;
   Thread* next_ = nullptr;
-  static inline std::atomic<Thread*> first_ = nullptr;
 };
 
 // Read with one instruction rather than a call. It takes 8 bytes of what glibc sets aside for this.

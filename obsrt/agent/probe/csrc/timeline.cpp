@@ -5,7 +5,9 @@
 
 namespace obsrt {
 
-void Shared::begin_afresh() {
+Modules& modules = *new Modules;
+
+void Modules::begin_afresh() {
   std::lock_guard lock(mutex);
   by_address.clear();
   by_node.clear();
@@ -23,36 +25,32 @@ Seconds* add_time_row(Arena& arena, int phase, int activity, bool in_step) {
 
 // Names the module at this address, or with null forgets it. `Module` describes the two texts.
 OBSRT_EXPORT void obsrt_name_module(frames::Address address, const char* name, const char* chain) {
-  std::lock_guard lock(shared.mutex);
-  if (!name) return void(shared.by_address.erase(address));
-  shared.by_address[address] = &shared.by_name.try_emplace(name, Module{name, chain}).first->second;
+  std::lock_guard lock(modules.mutex);
+  if (!name) return void(modules.by_address.erase(address));
+  modules.by_address[address] =
+      &modules.by_name.try_emplace(name, Module{name, chain}).first->second;
 }
 
 }  // namespace obsrt
 
 namespace obsrt::trace {
-namespace {
-
-int64_t steps_left = 0;  // under the mutex
-
-}  // namespace
 
 bool is_due(Arena& arena) {
-  return is_on || arena.trace().asked.load(std::memory_order_relaxed) !=
-                      arena.trace().begun.load(std::memory_order_relaxed);
+  return session.is_tracing || arena.trace().asked.load(std::memory_order_relaxed) !=
+                                   arena.trace().begun.load(std::memory_order_relaxed);
 }
 
 void advance(Arena& arena, int ended) {
-  std::lock_guard lock(shared.mutex);
+  std::lock_guard lock(modules.mutex);
   Arena::Trace& trace = arena.trace();
   if (const int64_t asked = trace.asked; asked != trace.begun) {
-    if ((steps_left = trace.steps)) trace.used = trace.dropped = 0;
+    if ((modules.steps_to_trace = trace.steps)) trace.used = trace.dropped = 0;
     trace.begun = asked;
     Thread::for_each([](Thread& each) { each.takes_detour = true; });
   } else {
-    steps_left -= ended;
+    modules.steps_to_trace -= ended;
   }
-  if (!(is_on = steps_left > 0)) trace.done = trace.begun.load();
+  if (!(session.is_tracing = modules.steps_to_trace > 0)) trace.done = trace.begun.load();
 }
 
 void write(Thread& thread, std::string_view kind, std::string_view name, int64_t start,
@@ -60,12 +58,12 @@ void write(Thread& thread, std::string_view kind, std::string_view name, int64_t
   const int64_t ns = session.clock.to_ns(end - start), before = ns_since(start);
   const int64_t began = steady_ns() - before;
   if (!thread.is_current()) return;
-  std::lock_guard lock(shared.mutex);
+  std::lock_guard lock(modules.mutex);
   own::String place = R"("",0)";
   if (kind != "step" && kind != "phase" && kind != "obsrt" && !thread.arena->trace().dropped) {
-    for (const stacks::Frame& frame : shared.reader.read(frames::this_thread())) {
+    for (const stacks::Frame& frame : modules.reader.read(frames::this_thread())) {
       auto holds_it = [&](const std::string& each) { return frame.code->file.starts_with(each); };
-      if (std::ranges::any_of(shared.own_directories, holds_it)) continue;
+      if (std::ranges::any_of(modules.own_directories, holds_it)) continue;
       place = own::join(frame.code->file, ",", frame.line());
       break;
     }
@@ -133,7 +131,7 @@ void settle(Thread& thread) {
 void switch_to(Thread& thread, Phase phase) {
   settle(thread);
   const int64_t start = std::exchange(thread.timeline.phase_start, thread.timeline.settled_at);
-  if (trace::is_on && thread.phase != kOther)
+  if (session.is_tracing && thread.phase != kOther)
     trace::write(thread, "phase", kPhaseNames[thread.phase], start, nullptr);
   thread.phase = phase;
 }

@@ -6,8 +6,6 @@
 
 namespace obsrt::trace {
 
-inline Relaxed<bool> is_on;
-
 bool is_due(Arena& arena);
 
 // Between steps, of which `ended` have just ended. Begins, counts down or ends a trace.
@@ -20,7 +18,7 @@ bool is_due(Arena& arena);
 // For a part of the op that is running, or for something between ops.
 [[gnu::always_inline]] inline void note(Thread& thread, Activity kind, int64_t start,
                                         int64_t end = 0) {
-  if (!is_on) [[likely]]
+  if (!session.is_tracing) [[likely]]
     return;
   const Operator* op = thread.running;
   write(thread, kActivityNames[kind], op && kind != kInObsrt ? op->name : kActivityNames[kind],

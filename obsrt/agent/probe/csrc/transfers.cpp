@@ -108,12 +108,7 @@ namespace {
 // know, obsrt/agent/probe/locations.py finds the rows, and says which frame decided them.
 namespace locations {
 
-// Moves on before Python lets go of the code whose addresses went into the hashes.
-std::atomic<uint64_t> epoch = 0;
-
 constexpr frames::Address kWholeStack = 0, kAskAgain = -1;
-
-using stacks::mix;
 
 // Calls `visit(hash, code)` for each frame and for the stack's end, until it returns true.
 template <class Visit>
@@ -124,7 +119,7 @@ C10_ALWAYS_INLINE void walk(Thread& thread, uint64_t hash, Visit visit) {
   if (frames::walk(frames::innermost(), step) || step(kWholeStack, 0) || !thread.is_worker) return;
   // Autograd's threads go on with the frames of the one thread that waits in backward(). It cannot
   // leave that call while the mutex is held.
-  std::lock_guard lock(shared_mutex);
+  std::lock_guard lock(session.mutex);
   int callers = 0;
   frames::Address caller = 0;
   Thread::for_each([&](const Thread& each) {
@@ -170,13 +165,13 @@ struct Event {
 }
 
 C10_ALWAYS_INLINE Location find(Thread& thread, const Event& event) {
-  const bool is_special = slow_path->blocks.load(std::memory_order_relaxed) ||
-                          (slow_path->in_backward.load(std::memory_order_relaxed) &&
+  const bool is_special = session.slow_path->blocks.load(std::memory_order_relaxed) ||
+                          (session.slow_path->in_backward.load(std::memory_order_relaxed) &&
                            (thread.is_worker || thread.backward_depth));
   if (is_special || !frames::are_readable()) [[unlikely]]
     return ask(thread, event, false);
   auto& known = thread.rows.locations;
-  if (const uint64_t now = epoch.load(); thread.rows.locations_epoch != now) [[unlikely]] {
+  if (const uint64_t now = session.stacks_epoch; thread.rows.locations_epoch != now) [[unlikely]] {
     known.clear();
     thread.rows.locations_epoch = now;
   }
@@ -201,7 +196,7 @@ constexpr size_t kRememberedUploads = 4000;
 
 uint64_t shape_of(const at::Tensor& tensor) {
   uint64_t hash = 1;
-  for (const int64_t size : tensor.sizes()) hash = locations::mix(hash, size);
+  for (const int64_t size : tensor.sizes()) hash = mix(hash, size);
   return hash;
 }
 
@@ -230,10 +225,9 @@ bool returns(Thread& thread, const Download& download, const at::Tensor& from,
 bool is_unchanged(Thread& thread, const at::Tensor& from) {
   const c10::Storage& storage = from.storage();
   if (!storage.resizable() || from.is_inference()) return false;
-  const uint64_t content = locations::mix(
-      locations::mix(shape_of(from),
-                     from.unsafeGetTensorImpl()->version_counter().current_version()),
-      from.storage_offset());
+  const uint64_t content =
+      mix(mix(shape_of(from), from.unsafeGetTensorImpl()->version_counter().current_version()),
+          from.storage_offset());
   const auto known = thread.uploads.find(storage.unsafeGetStorageImpl());
   if (known != thread.uploads.end())
     return std::exchange(known->second.content, content) == content;
@@ -481,14 +475,14 @@ void register_transfer_kernels(Registrations& registrations, const NameSet& sync
 }
 
 // Makes each thread ask again for the rows of each stack.
-OBSRT_EXPORT void obsrt_forget_stacks() { ++locations::epoch; }
+OBSRT_EXPORT void obsrt_forget_stacks() { ++session.stacks_epoch; }
 
 // Books a wait that is no op, at the caller's line.
 OBSRT_EXPORT void obsrt_synced(const Operator* op, const char* device, double seconds) {
   try {
     Thread& thread = this_thread();
     if (!thread.join_session()) return;
-    if (trace::is_on)
+    if (session.is_tracing)
       trace::write(thread, kActivityNames[kInSyncs], op->name,
                    ticks() - session.clock.to_ticks(seconds * 1e9), nullptr);
     transfers::synced(thread, *op, c10::Device(device), seconds * 1e9);

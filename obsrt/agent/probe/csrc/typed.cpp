@@ -142,7 +142,7 @@ std::string shape_of(const c10::FunctionSchema& schema) {
 
 }  // namespace
 
-void register_typed_kernels(Registrations& registrations) {
+void register_typed_kernels(Registrations& registrations, const NameSet& except) {
   auto& dispatcher = c10::Dispatcher::singleton();
   std::unordered_multimap<std::string, c10::KernelFunction (*)(const c10::OperatorHandle&)> makers;
 #define OBSRT_ADD_SIGNATURE(op)                                                                    \
@@ -157,7 +157,7 @@ void register_typed_kernels(Registrations& registrations) {
       registrations.push_back(dispatcher.registerImpl(
           name, kOpKey, c10::KernelFunction::makeFallthrough(), std::nullopt, nullptr, "obsrt"));
     }
-    if (!name.name.starts_with("aten::") || ops_with_host_arguments.contains(name.name)) continue;
+    if (!name.name.starts_with("aten::") || except.contains(name.name)) continue;
     const auto handle = dispatcher.findSchema(name);
     if (!handle) continue;
     auto [maker, end] = makers.equal_range(shape_of(handle->schema()));

@@ -32,11 +32,7 @@ void report_slow_host_op(const Operator& op, int64_t ns);
 
 using Registrations = std::vector<c10::RegistrationHandleRAII>;
 
-// Ops with an argument that must be on the host, which one device for all inputs does not clear.
-inline NameSet& ops_with_host_arguments = *new NameSet;
-
-void register_typed_kernels(Registrations&);
-void register_boxed_fallback(Registrations&);
+void register_typed_kernels(Registrations&, const NameSet& except);
 void register_transfer_kernels(Registrations&, const NameSet& syncing_ops);
 
 // Handles any call; the typed kernels hand it the unusual ones.
