@@ -72,7 +72,6 @@ class Arena:
         self._header = fixed[:_HEADER_BYTES].cast("q")
         self._steps = fixed[_HEADER_BYTES:_STACK_BUFFER_START].cast("q")
         self.stack_buffer = fixed[_STACK_BUFFER_START:]
-        self.stack_buffer_address = self.address + _REGIONS_BYTES + _STACK_BUFFER_START
         self._views: dict[int, memoryview] = {}  # of the values, by chunk
         # Once the native probe adds rows, under a lock of its own, it adds Python's too.
         self.append: Callable[[bytes, int], int] | None = None

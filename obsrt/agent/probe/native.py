@@ -119,9 +119,7 @@ class NativeProbe(Probe):
         self._quick.obsrt_note_capture(change)
 
     def dump_stacks(self, arena: Arena | None) -> None:
-        self._quick.obsrt_dump_stacks(
-            ctypes.c_void_p(arena.stack_buffer_address if arena else None)
-        )
+        self._quick.obsrt_dump_stacks(ctypes.c_void_p(arena.address if arena else None))
 
     def resume_stack_dumper(self) -> None:
         self._quick.obsrt_resume_stack_dumper()

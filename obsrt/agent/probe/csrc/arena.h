@@ -27,6 +27,15 @@ class Region {
   char* chunks_[64];
 };
 
+// obsrt/record/stack_buffer.py describes it.
+struct StackBuffer {
+  std::atomic<int64_t> asked, written;
+  struct Page {
+    std::atomic<int64_t> answers, at, used;
+    char text[1 << 20];
+  } pages[2];
+};
+
 // It lies over the block itself.
 class Arena {
  public:
@@ -55,6 +64,7 @@ class Arena {
     std::atomic<int64_t> asked, steps, begun, done, used, dropped;
   };
   Trace& trace() { return trace_; }
+  StackBuffer& stacks() { return stacks_; }
 
   // One thread at a time.
   void add_event(std::string_view line);
@@ -68,6 +78,7 @@ class Arena {
   std::atomic<int64_t> values_used_, op_cost_, round_, turn_, step_, waiting_since_, unused_;
   Trace trace_;
   alignas(128) std::atomic<int64_t> steps_[1 + kStepSlots][kStepWords];
+  StackBuffer stacks_;
 };
 
 }  // namespace obsrt

@@ -1,70 +1,52 @@
-// A thread of obsrt's that takes no signal, and little address space. It must not call malloc.
+// The life of obsrt's native threads. They take no signal, no GIL and little address space, and
+// must not call malloc.
+//
+// A thread is stopped, held or running. `start` leaves it held, and so does a fork, which thus
+// never finds it running. `resume` sets a held one going, and the next op of either process calls
+// that.
 #pragma once
 
 #include <pthread.h>
-#include <signal.h>
 
-#include <chrono>
-#include <condition_variable>
-#include <mutex>
+#include "session.h"
 
 namespace obsrt {
 
-// Its owner keeps calls of `start` and `stop` apart.
 class Background {
  public:
-  Background(const char* name, void (*run)()) : name_(name), run_(run) {}
+  // Any other thread may call these.
+  void start(Arena* arena);  // stops it first, and with null only that
+  void stop() { start(nullptr); }
+  bool resume();  // false if the process may have no more threads
 
-  // False if the process may have no more threads.
-  bool start() {
-    if (is_started_) return true;
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, 1 << 20);
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    is_started_ = !pthread_create(&thread_, &attributes, enter, this);
-    pthread_sigmask(SIG_SETMASK, &before, nullptr);
-    pthread_attr_destroy(&attributes);
-    return is_started_;
-  }
+  // Around a fork.
+  static void hold_all();
+  static void let_all_go(bool is_child);
 
-  void stop() {
-    if (!is_started_) return;
-    {
-      std::lock_guard lock(mutex_);
-      must_end_ = true;
-    }
-    woken_.notify_all();
-    pthread_join(thread_, nullptr);
-    is_started_ = must_end_ = false;
-  }
+ protected:
+  explicit Background(const char* name) : name_(name) {}
 
-  // On the thread itself. False once it must end.
-  bool sleep(int64_t ns) {
-    std::unique_lock lock(mutex_);
-    return !woken_.wait_for(lock, std::chrono::nanoseconds(ns), [this] { return must_end_; });
-  }
+  // On the thread itself. `sleep` returns false once `run` must return.
+  virtual void run() = 0;
+  bool sleep(int64_t ns);
+
+  // While it is not running: at `start`, at `stop`, and in a forked child.
+  virtual void begin() = 0;
+  virtual void finish() = 0;
+  virtual void forget_parent() = 0;
+
+  Arena* arena_ = nullptr;  // null while it is stopped
 
  private:
-  static void* enter(void* self) {
-    const auto& it = *static_cast<Background*>(self);
-    pthread_setname_np(pthread_self(), it.name_);
-    try {
-      it.run_();
-    } catch (const std::bad_alloc&) {
-      // What memory is left is the program's.
-    }
-    return nullptr;
-  }
+  void join();
 
   const char* const name_;
-  void (*const run_)();
   pthread_t thread_ = {};
-  std::mutex mutex_;
-  std::condition_variable woken_;
-  bool is_started_ = false, must_end_ = false;
+  bool is_running_ = false;
+  Relaxed<bool> is_held_;
+  std::atomic<int> must_end_ = 0;  // a futex
 };
+
+extern Background &sampler, &stack_dumper;
 
 }  // namespace obsrt

@@ -6,12 +6,11 @@
 
 #include <sstream>
 
+#include "background.h"
 #include "detail.h"
 #include "export.h"
 #include "inspect.h"
 #include "levels.h"
-#include "sampler.h"
-#include "stack_dumper.h"
 #include "watch.h"
 
 // Unlike at::get_num_threads, it never sets the number for a new thread.
@@ -108,9 +107,9 @@ void decide(Thread& thread) {
 }
 
 bool attend(Thread& thread) {
-  stack_dumper::resume();
+  stack_dumper.resume();
   if (session.anatomy == Anatomy::kOff) return thread.takes_detour = bool(session.inspects), false;
-  sampler::start();
+  if (!sampler.resume()) session.anatomy = Anatomy::kOff;
   thread.python = frames::this_thread();
   if (!thread.is_in_step) {
     const bool goes_on = thread.detail.is_on && thread.detail.cost < kOpsForAName;

@@ -1,11 +1,19 @@
 // The probe's clock: the cycle counter where it ticks at a constant rate, else the steady clock.
 #pragma once
 
+#include <time.h>
+
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
 
 namespace obsrt {
+
+inline int64_t ns_on(clockid_t clock) {
+  timespec now = {};
+  clock_gettime(clock, &now);
+  return now.tv_sec * 1'000'000'000 + now.tv_nsec;
+}
 
 inline int64_t steady_ns() {
   return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();

@@ -1,5 +1,4 @@
-#include "sampler.h"
-
+// The thread that samples the program's stacks by wall time.
 #include <sys/prctl.h>
 
 #include <random>
@@ -7,7 +6,7 @@
 #include "background.h"
 #include "trace.h"
 
-namespace obsrt::sampler {
+namespace obsrt {
 namespace {
 
 using frames::Address;
@@ -48,9 +47,9 @@ struct Watched {
   bool runs_a_model = false, is_in_step = false, was_forward = false;
 };
 
-class Sampler {
+class Profile {
  public:
-  explicit Sampler(Arena* arena) : arena(arena) {}
+  explicit Profile(Arena* arena) : arena(arena) {}
 
   Arena* const arena;
 
@@ -165,11 +164,8 @@ class Sampler {
     return true;
   }
 
-  static int64_t cpu_ns(const Thread& thread) {
-    timespec used = {};
-    clock_gettime(~clockid_t(thread.id) * 8 + 6, &used);  // as the kernel names a thread's clock
-    return used.tv_sec * 1'000'000'000 + used.tv_nsec;
-  }
+  // As the kernel names a thread's clock.
+  static int64_t cpu_ns(const Thread& thread) { return ns_on(~clockid_t(thread.id) * 8 + 6); }
 
   void add_time(Phase phase, Activity activity, int64_t ns) {
     Seconds*& row = times_[phase][activity];
@@ -258,73 +254,35 @@ class Sampler {
   bool had_steps_ = false;
 };
 
-void run();
+class Sampler final : public Background {
+ public:
+  Sampler() : Background("obsrt-sampler") {}
 
-struct Control {
-  std::mutex mutex;  // for starting and stopping; taken before the others
-  std::optional<Sampler> sampler;
-  Background thread{"obsrt-sampler", run};
-};
+ private:
+  void begin() override { profile_.emplace(arena_); }
+  void finish() override { profile_->commit_all(), profile_.reset(); }
+  void forget_parent() override { profile_->forget(); }
 
-Control& control = *new Control;
-Relaxed<bool> is_running;
-
-void run() {
-  int64_t last = steady_ns(), pause = kFirstPause;
-  std::minstd_rand random(last);
-  prctl(PR_SET_TIMERSLACK, 1);  // or the kernel wakes it together with a program that sleeps
-  while (control.thread.sleep(pause)) {
-    timespec before, after;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &before);
-    const int64_t now = steady_ns();
-    // A process that was stopped has not spent that time where it stands.
-    pause = control.sampler->sample(std::min(now - std::exchange(last, now), 10 * pause));
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &after);
-    const int64_t busy =
-        (after.tv_sec - before.tv_sec) * 1'000'000'000 + after.tv_nsec - before.tv_nsec;
-    // Uneven, so that the samples cannot keep time with a loop.
-    pause = std::max(pause, busy * kPauseForEachBusyNs) *
-            std::uniform_real_distribution(0.5, 1.5)(random);
+  void run() override {
+    int64_t last = steady_ns(), pause = kFirstPause;
+    std::minstd_rand random(last);
+    prctl(PR_SET_TIMERSLACK, 1);  // or the kernel wakes it together with a program that sleeps
+    while (sleep(pause)) {
+      const int64_t before = ns_on(CLOCK_THREAD_CPUTIME_ID), now = steady_ns();
+      // A process that was stopped has not spent that time where it stands.
+      pause = profile_->sample(std::min(now - std::exchange(last, now), 10 * pause));
+      const int64_t busy = ns_on(CLOCK_THREAD_CPUTIME_ID) - before;
+      // Uneven, so that the samples cannot keep time with a loop.
+      pause = std::max(pause, busy * kPauseForEachBusyNs) *
+              std::uniform_real_distribution(0.5, 1.5)(random);
+    }
   }
-}
 
-void end_thread() {
-  control.thread.stop();
-  is_running = false;
-}
+  std::optional<Profile> profile_;
+};
 
 }  // namespace
 
-void start() {
-  if (is_running) return;
-  std::lock_guard lock(control.mutex);
-  Arena* arena = session.arena;
-  if (!arena) return;
-  if (!control.sampler) control.sampler.emplace(arena);
-  if (!(is_running = control.thread.start())) session.anatomy = Anatomy::kOff;
-}
+Background& sampler = *new Sampler;
 
-void stop() {
-  std::lock_guard lock(control.mutex);
-  end_thread();
-  if (control.sampler) control.sampler->commit_all();
-  control.sampler.reset();
-}
-
-void hold() {
-  control.mutex.lock();
-  end_thread();
-  modules.mutex.lock();
-}
-
-void forget() {
-  if (control.sampler) control.sampler->forget();
-}
-
-void let_go() {
-  modules.mutex.unlock();
-  control.mutex.unlock();
-  Thread::for_each([](Thread& each) { each.takes_detour = true; });
-}
-
-}  // namespace obsrt::sampler
+}  // namespace obsrt

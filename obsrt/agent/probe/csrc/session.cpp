@@ -10,10 +10,10 @@
 #include <cpuid.h>
 #endif
 
+#include "background.h"
 #include "export.h"
 #include "inspect.h"
 #include "levels.h"
-#include "sampler.h"
 #include "trace.h"
 
 namespace obsrt {
@@ -40,6 +40,32 @@ int slot_in(std::deque<std::string>& names, size_t capacity, const std::string& 
 std::string key(int op, int device) {
   std::lock_guard lock(session.mutex);
   return '"' + labels.ops[op] + "\",\"" + labels.devices[device] + '"';
+}
+
+// For a new session, or a forked child, which may be a loader's worker.
+void begin_afresh(bool checks_numerics) {
+  session.has_copied = session.is_tracing = session.follows_memory = false;
+  session.harmless_threads = 1;
+  levels::begin_afresh();
+  inspect::begin_afresh(checks_numerics);
+}
+
+// A child must not inherit a lock from a thread that it does not have.
+void hold_for_fork() {
+  Background::hold_all(), modules.mutex.lock(), session.mutex.lock(), own::mutex().lock();
+}
+
+void let_go(bool is_child) {
+  own::mutex().unlock(), session.mutex.unlock(), modules.mutex.unlock();
+  Background::let_all_go(is_child);
+  Thread::for_each([](Thread& each) { each.takes_detour = true; });  // where they are resumed
+}
+
+void enter_child() {
+  let_go(true);
+  begin_afresh(inspect::checks_numerics());
+  Thread::for_each([](Thread& each) { each.backward_caller = each.python = 0; });
+  if (thread_state) thread_state->id = getpid(), thread_state->begin_afresh();
 }
 
 }  // namespace
@@ -208,21 +234,7 @@ Thread& adopt_thread() {
 OBSRT_EXPORT void obsrt_prepare(const SlowPath* slow_path) {
   session.slow_path = slow_path;
   session.clock.calibrate();
-  // A child must not inherit the lock from a thread that is adding a row.
-  auto hold = [] { sampler::hold(), session.mutex.lock(), own::mutex().lock(); };
-  auto let_go = [] { own::mutex().unlock(), session.mutex.unlock(), sampler::let_go(); };
-  pthread_atfork(hold, let_go, let_go);
-  pthread_atfork(nullptr, nullptr, [] {
-    session.has_copied = false;  // it may be a loader's worker
-    session.harmless_threads = 1;
-    session.is_tracing = false;
-    sampler::forget();
-    levels::begin_afresh();
-    session.follows_memory = false;
-    inspect::begin_afresh(inspect::checks_numerics());
-    Thread::for_each([](Thread& each) { each.backward_caller = each.python = 0; });
-    if (thread_state) thread_state->id = getpid(), thread_state->begin_afresh();
-  });
+  pthread_atfork(hold_for_fork, [] { let_go(false); }, enter_child);
 }
 
 // Adds one of Python's rows, under the lock that the probe takes for its own.
@@ -241,23 +253,21 @@ OBSRT_EXPORT bool obsrt_holds(const Arena* arena) {
 // Starts counting into this arena. The bounds and the limit for a slow op are in seconds.
 OBSRT_EXPORT void obsrt_start(Arena* arena, const double* op_bounds, const double* step_bounds,
                               double slow_host_op, Anatomy anatomy, bool checks_numerics) {
-  levels::begin_afresh();
-  session.follows_memory = false;
-  inspect::begin_afresh(checks_numerics);
+  begin_afresh(checks_numerics);
   modules.begin_afresh();
   session.anatomy = frames::are_copyable() ? anatomy : Anatomy::kOff;
-  session.has_steps = session.has_copied = session.is_tracing = false;
-  session.harmless_threads = 1;
+  session.has_steps = false;
   session.slow_ns = slow_host_op * 1e9;
   session.buckets.set(op_bounds);
   session.step_buckets.set(step_bounds);
+  sampler.start(arena);
   session.arena = arena;
 }
 
 // Frees nothing; ops in flight finish normally.
 OBSRT_EXPORT void obsrt_stop() {
   session.arena = nullptr;
-  sampler::stop();
+  sampler.stop();
 }
 
 // A name for obsrt_enter. It takes a lock, so keep the result.

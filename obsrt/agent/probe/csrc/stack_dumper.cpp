@@ -1,11 +1,11 @@
-#include "stack_dumper.h"
-
+// The thread that writes down where the process's other threads are, for the hub to read even when
+// they hang or the process is stopped.
 #include "background.h"
 #include "export.h"
 #include "stacks.h"
 #include "thread.h"
 
-namespace obsrt::stack_dumper {
+namespace obsrt {
 namespace {
 
 using frames::Address;
@@ -14,15 +14,6 @@ using frames::Address;
 constexpr int64_t kTick = 100'000'000, kLongestPause = 10'000'000'000, kPauseForEachBusyNs = 1000;
 constexpr size_t kMaxThreads = 256, kInnerFrames = 96, kOuterFrames = 32;
 constexpr int kTries = 3, kNextThread = 8;  // the latter an offset in a thread's state
-
-// obsrt/record/stack_buffer.py describes it.
-struct StackBuffer {
-  Counter asked, written;
-  struct Page {
-    Counter answers, at, used;
-    char text[1 << 20];
-  } pages[2];
-};
 
 own::String quoted(const Operator* op) {
   std::lock_guard lock(session.mutex);  // under which it was made
@@ -105,78 +96,42 @@ void write(StackBuffer& buffer, int64_t asked, stacks::Reader& reader, Address m
   ++buffer.written;
 }
 
-void run();
+class StackDumper final : public Background {
+ public:
+  StackDumper() : Background("obsrt-stacks") {}
 
-struct Control {
-  std::mutex mutex;  // for starting and stopping
-  StackBuffer* buffer = nullptr;
-  Address main = 0;  // that thread's state
-  Background thread{"obsrt-stacks", run};
-  // These outlast a fork, so that a program which forks often pays no more.
-  stacks::Reader reader;
-  int64_t due = 0, answered = 0;
-};
+ private:
+  void begin() override { main_ = python_threads().back(), due_ = answered_ = 0; }
+  void finish() override { arena_->stacks().written = 0; }
+  void forget_parent() override { main_ = frames::this_thread(), due_ = answered_ = 0; }
 
-Control& control = *new Control;
-Relaxed<bool> is_paused;
-
-int64_t busy_ns() {
-  timespec now;
-  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
-  return now.tv_sec * 1'000'000'000 + now.tv_nsec;
-}
-
-void run() {
-  while (control.thread.sleep(kTick)) {
-    const int64_t asked = control.buffer->asked;
-    if (asked == control.answered && steady_ns() < control.due) continue;
-    const int64_t before = busy_ns();
-    write(*control.buffer, control.answered = asked, control.reader, control.main);
-    control.due = steady_ns() + std::min((busy_ns() - before) * kPauseForEachBusyNs, kLongestPause);
+  void run() override {
+    while (sleep(kTick)) {
+      const int64_t asked = arena_->stacks().asked;
+      if (asked == answered_ && steady_ns() < due_) continue;
+      const int64_t before = ns_on(CLOCK_THREAD_CPUTIME_ID);
+      write(arena_->stacks(), answered_ = asked, reader_, main_);
+      const int64_t busy = ns_on(CLOCK_THREAD_CPUTIME_ID) - before;
+      due_ = steady_ns() + std::min(busy * kPauseForEachBusyNs, kLongestPause);
+    }
   }
-}
 
-void start_thread() {
-  is_paused = false;
-  if (control.buffer) control.thread.start();  // or else the process shows no stacks
-}
-
-void hold() {
-  control.mutex.lock();
-  control.thread.stop();
-  is_paused = true;
-}
-
-void let_go() { control.mutex.unlock(); }
-
-void let_child_go() {
-  control.main = frames::this_thread();
-  control.due = control.answered = 0;
-  let_go();
-}
+  Address main_ = 0;  // that thread's state
+  // These outlast a fork, so that a program which forks often pays no more.
+  stacks::Reader reader_;
+  int64_t due_ = 0, answered_ = 0;
+};
 
 }  // namespace
 
-void resume() {
-  if (!is_paused) return;
-  std::lock_guard lock(control.mutex);
-  start_thread();
+Background& stack_dumper = *new StackDumper;
+
+// Starts writing on this arena's stack buffer, or with null stops. The caller holds the GIL.
+OBSRT_EXPORT void obsrt_dump_stacks(Arena* arena) {
+  stack_dumper.start(frames::are_copyable() ? arena : nullptr);
+  stack_dumper.resume();  // or else the process shows no stacks
 }
 
-// Starts writing on this buffer, or with null stops. The caller holds the GIL.
-OBSRT_EXPORT void obsrt_dump_stacks(StackBuffer* buffer) {
-  // Registered after the probe's own handlers, and so run before those take their locks.
-  [[maybe_unused]] static const int registered = pthread_atfork(hold, let_go, let_child_go);
-  std::lock_guard lock(control.mutex);
-  control.thread.stop();
-  if (control.buffer) control.buffer->written = 0;
-  control.buffer = frames::are_copyable() ? buffer : nullptr;
-  if (!control.buffer) return;
-  control.main = python_threads().back();
-  control.due = control.answered = 0;
-  start_thread();
-}
+OBSRT_EXPORT void obsrt_resume_stack_dumper() { stack_dumper.resume(); }
 
-OBSRT_EXPORT void obsrt_resume_stack_dumper() { resume(); }
-
-}  // namespace obsrt::stack_dumper
+}  // namespace obsrt

@@ -1,17 +1,16 @@
 // The marks of steps and phases, and the record of each step. The hooks call these as built-in
 // functions, since they run cold, where each line of Python costs microseconds.
 #include <sys/syscall.h>
-#include <time.h>
 #include <unistd.h>
 
 #include <sstream>
 
+#include "background.h"
 #include "detail.h"
 #include "export.h"
 #include "guest.h"
 #include "inspect.h"
 #include "levels.h"
-#include "stack_dumper.h"
 #include "timeline.h"
 
 namespace obsrt::guest {
@@ -122,14 +121,9 @@ void record(Thread& thread, int64_t ns, const Totals& since, const levels::Step&
   Rows& rows = thread.rows;
   if (!rows.steps) rows.steps = thread.arena->add_row<Durations>("steps");
   rows.steps->observe_alone(session.step_buckets, ns);
-  timespec now;
-  clock_gettime(CLOCK_REALTIME, &now);
   struct {
     int64_t head[6], totals[kRecorded], times[kPhases][kActivities], memory[levels::kWords];
-  } words{{thread.id, thread.steps + 1, now.tv_sec * 1'000'000'000 + now.tv_nsec, ns, 1, ns},
-          {},
-          {},
-          {}};
+  } words{{thread.id, thread.steps + 1, ns_on(CLOCK_REALTIME), ns, 1, ns}, {}, {}, {}};
   static_assert(sizeof words / 8 <= Arena::kStepWords - 2);
   std::copy_n(since.begin(), kRecorded, words.totals);
   std::copy_n(memory.words, memory.used, words.memory);
@@ -176,8 +170,8 @@ PyObject* end(PyObject*, PyObject* seconds) {
 
 // Returns the phase before. Inside an op, or the compiler, there are none.
 PyObject* phase(PyObject*, PyObject* number) {
-  stack_dumper::resume();  // a loader may wait for the workers that it has just forked, with no op
-                           // between
+  // A loader may wait for the workers that it has just forked, with no op between.
+  stack_dumper.resume();
   Thread& thread = this_thread();
   const bool is_watched = thread.join_session() && !thread.running;
   const Phase before = thread.phase, next = Phase(PyLong_AsLong(number));
