@@ -20,6 +20,7 @@ from obsrt.base.errors import BuildError
 from obsrt.base.faults import pass_on
 from obsrt.base.installed import find_torch
 from obsrt.base.messages import say
+from obsrt.base.shared_layout import cpp_header
 
 _PACKAGE = Path(__file__).parent.parent
 _FLAGS = ("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-fno-plt")
@@ -30,9 +31,11 @@ class Target(NamedTuple):
     name: str
     title: str
     sources: Path
+    headers: tuple[tuple[str, str], ...] = ()  # the names and texts of those that are generated
 
 
-PROBE = Target("probe", "the native probe", _PACKAGE / "agent" / "probe" / "csrc")
+_LAYOUT = ("shared_layout.h", cpp_header())
+PROBE = Target("probe", "the native probe", _PACKAGE / "agent" / "probe" / "csrc", (_LAYOUT,))
 SIMULATOR = Target("sim", "the simulated GPUs", _PACKAGE / "sim" / "csrc")
 
 
@@ -85,7 +88,7 @@ def _source_key(target: Target) -> str:
     torch = find_torch()
     facts = (torch.version, torch.commit, sys.platform, os.uname().machine, _FLAGS)
     files = sorted(target.sources.iterdir())
-    return _digest(repr(facts).encode(), *(file.read_bytes() for file in files))
+    return _digest(repr((facts, target.headers)).encode(), *(file.read_bytes() for file in files))
 
 
 def _cached(cache: Path, prefix: str) -> Path | None:
@@ -132,10 +135,13 @@ def _compile(target: Target, compiler: Compiler, scratch: Path, log: Path) -> Pa
 
     say(f"building {target.title} for torch {torch.version}; this happens once")
     started = time.monotonic()
+    for name, text in target.headers:
+        (scratch / name).write_text(text)
+    flags = (*_FLAGS, "-I", scratch, "-isystem", torch.root / "include")
     objects = {file: scratch / f"{file.stem}.o" for file in target.sources.glob("*.cpp")}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         jobs = [
-            pool.submit(run, *_FLAGS, "-isystem", torch.root / "include", "-c", file, "-o", output)
+            pool.submit(run, *flags, "-c", file, "-o", output)
             for file, output in sorted(objects.items(), reverse=True)  # typed.cpp is the slowest
         ]
         for done, job in enumerate(as_completed(jobs), 1):

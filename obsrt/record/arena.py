@@ -1,20 +1,7 @@
-"""A block of counters that one process writes and another may read. csrc/arena.h writes too.
+"""A block of counters that one process writes and another may read. csrc/arena.cpp writes too.
 
-    regions  where this process has mapped the last three parts. Only this part is not shared.
-    header   int64s: bytes of keys in use, counters in use, the picoseconds that the probe adds to
-             an op, the round, the turn, the step, and since when a wait for collectives has not
-             been booked, by the monotonic clock, or zero
-    trace    int64s: the number of the latest request and its steps, those of the latest that was
-             begun and that was done, the bytes of events, and the events that found no room
-    steps    the number of steps written, and a ring of the latest. A slot's first word is one past
-             its step's index, and zero while it is being written. The second is a checksum, since
-             Python cannot order its loads, as it would have to on Arm.
-    stacks   where the threads are; see stack_buffer.py
-    keys     a line of JSON for each row: [its first counter, its table, its key]
-    values   int64 counters, each row on cache lines of its own
-    events   a line of JSON for each event of a trace
-
-Only the pages in use take memory. It has no name in any file system, so nothing is left behind.
+base/shared_layout.py describes it. Only the pages in use take memory. It has no name in any file
+system, so nothing is left behind.
 """
 
 import ctypes
@@ -26,26 +13,18 @@ import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from obsrt.base import shared_layout as layout
+from obsrt.base.errors import ObsrtError
 from obsrt.base.faults import ignoring
-from obsrt.record.regions import CHUNK, Region, map_at
+from obsrt.base.shared_layout import CHUNK, KEY_BYTES, PRIVATE_BYTES, Block
+from obsrt.record.regions import Region, map_at
 
-KEY_BYTES = 16 * 2**20
-VALUE_BYTES = 64 * 2**20
-TRACE_BYTES = 64 * 2**20
-STEP_SLOTS, STEP_WORDS = 1024, 104
-STACK_BUFFER_PAGE_BYTES = 24 + 2**20
 NANOSECONDS = 10**9
+STEP_SLOTS, DROPPED_ROWS, OTHER_OPS = layout.STEP_SLOTS, layout.DROPPED_ROWS, layout.OTHER_OPS
 
-# The first counters are spare: for rows that find no room, their number, and the ops among them.
-DROPPED_ROWS, OTHER_OPS, _SPARE_WORDS = 24, 32, 64
-
-_KEYS_USED, _VALUES_USED, _OP_COST, _ROUND, _TURN, _STEP, _WAITING_SINCE = range(7)
-_TRACE_ASKED, _TRACE_STEPS, _TRACE_BEGUN, _TRACE_DONE, _TRACE_USED, _TRACE_DROPPED = range(8, 14)
-_LINE_WORDS, _CHUNK_WORDS = 8, CHUNK // 8
-_REGIONS_BYTES, _HEADER_BYTES = 2**16, 128  # the first is a whole page on any processor
-_STACK_BUFFER_START = _HEADER_BYTES + 8 * STEP_WORDS * (1 + STEP_SLOTS)
-_FIXED_BYTES = -((_STACK_BUFFER_START + 16 + 2 * STACK_BUFFER_PAGE_BYTES) // -CHUNK) * CHUNK
-_REGION_BYTES = KEY_BYTES, VALUE_BYTES, TRACE_BYTES
+_CHUNK_WORDS = CHUNK // 8
+_FIXED_BYTES = -((ctypes.sizeof(Block) - PRIVATE_BYTES) // -CHUNK) * CHUNK
+_REGION_BYTES = KEY_BYTES, layout.VALUE_BYTES, layout.TRACE_BYTES
 
 
 class TraceEvent(NamedTuple):
@@ -64,14 +43,12 @@ class Arena:
 
     def __init__(self, shared: int | None = None) -> None:
         """A new one, or a view of the one behind the descriptor `shared`."""
-        memory = mmap.mmap(-1, _REGIONS_BYTES + _FIXED_BYTES, mmap.MAP_PRIVATE)
-        self._regions = (Region * 3).from_buffer(memory)
+        memory = mmap.mmap(-1, PRIVATE_BYTES + _FIXED_BYTES, mmap.MAP_PRIVATE)
+        block, parts = Block.from_buffer(memory), (Block.keys, Block.values, Block.events)
+        self._regions = [Region.from_buffer(memory, each.offset) for each in parts]
         self._keys, self._values, self._events = self._regions
-        self.address = ctypes.addressof(self._regions)
-        fixed = memoryview(memory)[_REGIONS_BYTES:]
-        self._header = fixed[:_HEADER_BYTES].cast("q")
-        self._steps = fixed[_HEADER_BYTES:_STACK_BUFFER_START].cast("q")
-        self.stack_buffer = fixed[_STACK_BUFFER_START:]
+        self._header, self._trace, self._steps = block.header, block.trace, block.steps
+        self.address, self.stacks = ctypes.addressof(block), block.stacks
         self._views: dict[int, memoryview] = {}  # of the values, by chunk
         # Once the native probe adds rows, under a lock of its own, it adds Python's too.
         self.append: Callable[[bytes, int], int] | None = None
@@ -79,7 +56,12 @@ class Arena:
             region.count = size // CHUNK
         self._move_to(shared)
         if shared is None:
-            self._header[_VALUES_USED] = _SPARE_WORDS
+            self._header.version, self._header.values_used = layout.VERSION, layout.SPARE_WORDS
+        elif self._header.version != layout.VERSION:
+            raise ObsrtError(
+                f"a process's counters have layout version {self._header.version}, but this obsrt "
+                f"reads version {layout.VERSION}. Give all processes of a job the same obsrt."
+            )
 
     def __del__(self) -> None:
         for region in getattr(self, "_regions", ()):
@@ -88,40 +70,40 @@ class Arena:
     @property
     def op_cost(self) -> float:
         """In seconds."""
-        return self._header[_OP_COST] / 1e12
+        return int(self._header.op_cost) / 1e12
 
     @op_cost.setter
     def op_cost(self, seconds: float) -> None:
-        self._header[_OP_COST] = int(seconds * 1e12)
+        self._header.op_cost = int(seconds * 1e12)
 
     @property
     def round(self) -> int:
-        return self._header[_ROUND]
+        return int(self._header.round)
 
     @property
     def turn(self) -> int:
         """Moves on with each round, and at the first copy or sync after work on an accelerator."""
-        return self._header[_TURN]
+        return int(self._header.turn)
 
     @property
     def step(self) -> int:
-        return self._header[_STEP]
+        return int(self._header.step)
 
     @property
     def waiting_since(self) -> int:
-        return self._header[_WAITING_SINCE]
+        return int(self._header.waiting_since)
 
     @waiting_since.setter
     def waiting_since(self, nanoseconds: int) -> None:
-        self._header[_WAITING_SINCE] = nanoseconds
+        self._header.waiting_since = nanoseconds
 
     def begin_turn(self) -> None:
-        self._header[_TURN] += 1
+        self._header.turn += 1
 
     def begin_round(self, ends_step: bool = False) -> None:
-        self._header[_STEP] += ends_step
-        self._header[_ROUND] += 1
-        self._header[_TURN] += 1
+        self._header.step += ends_step
+        self._header.round += 1
+        self._header.turn += 1
 
     def address_of(self, counter: int) -> int:
         return int(self._values.at(8 * counter))
@@ -139,58 +121,59 @@ class Arena:
         name = json.dumps([table, key])[1:-1].encode()
         if self.append:
             return self.append(name, width)
-        first, used = self._header[_VALUES_USED], self._header[_KEYS_USED]
+        first, used = self._header.values_used, self._header.keys_used
         if first % _CHUNK_WORDS + width > _CHUNK_WORDS:
             first += -first % _CHUNK_WORDS
         line = b"[%d,%s]\n" % (first, name)
         with ignoring(OSError):
             self.address_of(first)
             self._keys.write(used, line)
-            self._header[_VALUES_USED] = first + width + -width % _LINE_WORDS
-            self._header[_KEYS_USED] = used + len(line)  # last: a reader sees only whole lines
-            return first
+            self._header.values_used = first + width + -width % layout.LINE_WORDS
+            self._header.keys_used = used + len(line)  # last: a reader sees only whole lines
+            return int(first)
         self.counters(DROPPED_ROWS, 1)[0] += 1
         return OTHER_OPS if table == "ops" else 0
 
     def lines_from(self, start: int) -> bytes:
-        return bytes(self._keys.read(start, self._header[_KEYS_USED]))
+        return bytes(self._keys.read(start, self._header.keys_used))
 
     def steps_from(self, start: int) -> tuple[int, list[list[int]]]:
         """Where to go on next time, and those of the steps that have not been overwritten."""
-        written, found = self._steps[0], []
+        ring, found = self._steps, []
+        written = ring.written
         for index in range(max(start, written - STEP_SLOTS), written):
-            at = STEP_WORDS * (1 + index % STEP_SLOTS)
-            stamp, *words = self._steps[at : at + STEP_WORDS].tolist()
-            if stamp == self._steps[at] == index + 1 == functools.reduce(operator.xor, words) + 1:
-                found.append(words[1:])
-            elif stamp <= index + 1 and self._steps[0] - index < STEP_SLOTS:  # it is being written
+            slot = ring.slots[index % STEP_SLOTS]
+            stamp, check, words = slot.stamp, slot.check, slot.words[:]
+            if stamp == slot.stamp == index + 1 == functools.reduce(operator.xor, words, check) + 1:
+                found.append(words)
+            elif stamp <= index + 1 and ring.written - index < STEP_SLOTS:  # it is being written
                 return index, found
         return written, found
 
     def ask_for_trace(self, steps: int) -> None:
         """Of the next steps. With 0, ends the one that is being taken."""
-        self._header[_TRACE_STEPS] = steps
-        self._header[_TRACE_ASKED] += 1
+        self._trace.steps = steps
+        self._trace.asked += 1
 
     @property
     def trace_state(self) -> str:
         """`asked`, `begun` or `done`. A process with neither a model nor steps never begins."""
-        asked = self._header[_TRACE_ASKED]
-        if self._header[_TRACE_DONE] == asked:
+        asked = self._trace.asked
+        if self._trace.done == asked:
             return "done"
-        return "begun" if self._header[_TRACE_BEGUN] == asked else "asked"
+        return "begun" if self._trace.begun == asked else "asked"
 
     def trace_events(self) -> list[TraceEvent]:
         """So far, in the order of their ends. There is room for about 400,000."""
         if self.trace_state == "asked":
             return []
-        lines = self._events.read(0, self._header[_TRACE_USED]).splitlines()
+        lines = self._events.read(0, self._trace.used).splitlines()
         return [TraceEvent(*json.loads(line)) for line in lines]
 
     @property
     def dropped_events(self) -> int:
         """Those at the end of the trace that found no room."""
-        return self._header[_TRACE_DROPPED]
+        return int(self._trace.dropped)
 
     def renew(self, share: bool) -> int | None:
         """Moves to fresh memory, with the same rows and every counter at zero.
@@ -198,12 +181,12 @@ class Arena:
         No other thread may add rows meanwhile, as at a session's start and after a fork. With
         `share`, returns a descriptor for it, which the caller closes.
         """
-        header, keys = self._header[:_WAITING_SINCE].tobytes(), self.lines_from(0)
+        header, keys = bytes(self._header)[: layout.Header.waiting_since.offset], self.lines_from(0)
 
         def move_to(descriptor: int | None) -> None:
             self._move_to(descriptor)
             self._keys.write(0, keys)
-            self._header.cast("B")[: len(header)] = header
+            ctypes.memmove(ctypes.addressof(self._header), header, len(header))
 
         move_to(None)  # first, so that whatever fails, a parent's counts are safe
         if not share:
@@ -218,7 +201,7 @@ class Arena:
         return descriptor
 
     def _move_to(self, descriptor: int | None) -> None:
-        map_at(self.address + _REGIONS_BYTES, offset := _FIXED_BYTES, descriptor)
+        map_at(self.address + PRIVATE_BYTES, offset := _FIXED_BYTES, descriptor)
         for region in self._regions:
             region.move_to(descriptor, offset)
             offset += region.count * CHUNK

@@ -10,7 +10,8 @@ import time
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from obsrt.base.settings import MAX_BUCKETS, Settings
+from obsrt.base import shared_layout
+from obsrt.base.settings import Settings
 from obsrt.record.arena import NANOSECONDS, Arena
 from obsrt.record.figures import Histogram, Lasted, PassTally, Sampled, Tally, Waiting
 
@@ -92,7 +93,7 @@ class Spells(Row):
 
 
 class Seconds(Row):
-    width = 2  # time, and calls, which tell a time of zero from none
+    width = shared_layout.width(shared_layout.Seconds)
 
     def add(self, seconds: float) -> None:
         with lock:
@@ -105,7 +106,7 @@ class Seconds(Row):
 
 
 class Samples(Row):
-    width = 6  # four times, a moment in milliseconds, visits
+    width = shared_layout.width(shared_layout.Samples)
 
     @classmethod
     def read(cls, counters: Sequence[int], settings: Settings) -> Any:
@@ -119,7 +120,7 @@ _NO_STEP = 2**62
 class Tallies(Row):
     # Time, calls, amount, rounds, repeats; one past the last turn, one past the last round, the
     # last step, and how far the first lies before _NO_STEP.
-    width, marks = 9, 4
+    width, marks = shared_layout.width(shared_layout.Tally), 4
 
     def count(self, amount: int = 0, seconds: float = 0.0) -> None:
         counters, arena = self._counters, self._arena
@@ -147,7 +148,7 @@ class PassTallies(Tallies):
 
 
 class Durations(Row):
-    width = 1 + MAX_BUCKETS  # time, buckets
+    width = shared_layout.width(shared_layout.Durations)
     kind = "histogram"
 
     @staticmethod

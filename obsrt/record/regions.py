@@ -1,6 +1,6 @@
 """The parts of an arena that are mapped as they fill, so that they take little address space.
 
-`Region` in agent/probe/csrc/arena.h does the same.
+agent/probe/csrc/arena.cpp does the same.
 """
 
 import ctypes
@@ -9,7 +9,8 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-CHUNK = 2**20
+from obsrt.base import shared_layout
+from obsrt.base.shared_layout import CHUNK
 
 _FIXED, _MAY_MOVE = 0x10, 1
 _PRIVATE = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
@@ -35,13 +36,7 @@ def map_at(address: int | None, size: int, descriptor: int | None, offset: int =
     return _checked(_libc.mmap(address, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, *source))
 
 
-class Region(ctypes.Structure):
-    _fields_ = (
-        ("count", ctypes.c_int64),  # of its chunks, once it is full
-        ("is_shared", ctypes.c_int64),
-        ("chunks", ctypes.c_void_p * 64),
-    )
-
+class Region(shared_layout.Region):  # type: ignore[misc]
     def move_to(self, descriptor: int | None, offset: int) -> None:
         """What is mapped keeps its address."""
         for index, chunk in enumerate(self.chunks):

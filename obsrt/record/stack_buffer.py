@@ -1,24 +1,14 @@
-"""Where a process's threads are, as csrc/stack_dumper.cpp writes it on the arena's stack buffer.
-
-    header   int64s: the number of the latest request, and the pages written
-    2 pages  int64s: the request that it answers, its time, the bytes in use; then a line of JSON
-             for each thread
-
-The pages take turns, so a process that is stopped while it writes one leaves the other whole.
-"""
+"""Where a process's threads are, as csrc/stack_dumper.cpp writes it in the arena."""
 
 import json
-import struct
 from typing import Any, NamedTuple
 
-from obsrt.record.arena import NANOSECONDS, STACK_BUFFER_PAGE_BYTES, Arena
+from obsrt.record.arena import NANOSECONDS, Arena
 from obsrt.record.keys import Site
 
 GAP = Site("")
 """In place of the middle of a deep stack."""
 
-_ASKED, _WRITTEN = range(2)
-_HEADER_BYTES, _PAGE_HEADER = 16, struct.Struct("qqq")
 _TRIES = 3
 
 
@@ -40,21 +30,19 @@ class StackDump(NamedTuple):
 
 def ask(arena: Arena) -> int:
     """For a new page within a tenth of a second. Its `answers` is at least the result."""
-    header = arena.stack_buffer[:_HEADER_BYTES].cast("q")
-    header[_ASKED] += 1
-    return header[_ASKED]
+    arena.stacks.asked += 1
+    return int(arena.stacks.asked)
 
 
 def read(arena: Arena) -> StackDump | None:
     """The latest page, if there is one."""
-    header = arena.stack_buffer[:_HEADER_BYTES].cast("q")
     for _ in range(_TRIES):
-        if not (written := header[_WRITTEN]):
+        if not (written := arena.stacks.written):
             break
-        page = arena.stack_buffer[_HEADER_BYTES + written % 2 * STACK_BUFFER_PAGE_BYTES :]
-        answers, at, used = _PAGE_HEADER.unpack_from(page)
-        text = bytes(page[_PAGE_HEADER.size : _PAGE_HEADER.size + used])
-        if header[_WRITTEN] == written:
+        page = arena.stacks.pages[written % 2]
+        answers, at, used = page.answers, page.at, page.used
+        text = page.text[:used]
+        if arena.stacks.written == written:
             threads = tuple(_thread(json.loads(line)) for line in text.splitlines())
             return StackDump(threads, at / NANOSECONDS, answers)
     return None

@@ -47,6 +47,13 @@ def test_another_source_or_compiler_builds_again(target, cache, monkeypatch):
     assert len({first, second, ensure_built(target, cache)}) == 3
 
 
+def test_another_generated_header_builds_again(target, cache):
+    write(target.sources, '\n#include "answer.h"\n')
+    for answer in (1, 2):
+        library = ensure_built(target._replace(headers=(("answer.h", str(answer)),)), cache)
+        assert ctypes.CDLL(str(library)).answer() == answer
+
+
 def test_a_cut_library_is_built_again(target, cache):
     library = ensure_built(target, cache)
     library.write_bytes(library.read_bytes()[:100])

@@ -5,17 +5,29 @@
 #include "session.h"
 
 namespace obsrt {
+namespace {
 
-char* Region::at(int64_t offset) {
+using namespace shared;
+
+// As obsrt/record/regions.py. Null past the end, or if the process has no address space left.
+char* at(Region& region, int64_t offset) {
   const int64_t index = offset / kChunk;
-  if (index >= count_) return nullptr;
-  if (index > 0 && !chunks_[index]) chunks_[index] = after(chunks_[index - 1]);
-  return chunks_[index] ? chunks_[index] + offset % kChunk : nullptr;
+  if (index >= region.count) return nullptr;
+  char*& chunk = region.chunks[index];
+  if (!chunk) {  // never the first, which Python maps
+    void* pair = region.is_shared ? mremap(region.chunks[index - 1], 0, 2 * kChunk, MREMAP_MAYMOVE)
+                                  : mmap(nullptr, 2 * kChunk, PROT_READ | PROT_WRITE,
+                                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (pair == MAP_FAILED) return nullptr;
+    munmap(pair, kChunk);
+    chunk = static_cast<char*>(pair) + kChunk;
+  }
+  return chunk + offset % kChunk;
 }
 
-bool Region::write(int64_t offset, std::string_view text) {
+bool write(Region& region, int64_t offset, std::string_view text) {
   while (!text.empty()) {
-    char* to = at(offset);
+    char* to = at(region, offset);
     if (!to) return false;
     const size_t bytes = text.copy(to, kChunk - offset % kChunk);
     offset += bytes, text.remove_prefix(bytes);
@@ -23,50 +35,45 @@ bool Region::write(int64_t offset, std::string_view text) {
   return true;
 }
 
-char* Region::after(char* chunk) const {
-  void* made = is_shared_ ? mremap(chunk, 0, 2 * kChunk, MREMAP_MAYMOVE)
-                          : mmap(nullptr, 2 * kChunk, PROT_READ | PROT_WRITE,
-                                 MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (made == MAP_FAILED) return nullptr;
-  munmap(made, kChunk);
-  return static_cast<char*>(made) + kChunk;
-}
+}  // namespace
 
 int64_t Arena::append(std::string_view name, int64_t words) {
-  constexpr int64_t kChunkWords = Region::kChunk / 8;
+  constexpr int64_t kChunkWords = kChunk / 8;
   std::lock_guard lock(session.mutex);
-  int64_t first = values_used_;
+  int64_t first = header.values_used;
   if (first % kChunkWords + words > kChunkWords) first += kChunkWords - first % kChunkWords;
   const own::String line = own::join("[", first, ",", name, "]\n");
-  if (!values_.at(8 * first) || !keys_.write(keys_used_, line)) {
-    ++*reinterpret_cast<std::atomic<int64_t>*>(values_.at(8 * kDroppedRows));
+  if (!at(values, 8 * first) || !write(keys, header.keys_used, line)) {
+    ++*reinterpret_cast<Counter*>(at(values, 8 * kDroppedRows));
     return name.starts_with(R"("ops",)") ? kOtherOps : 0;
   }
-  values_used_ = first + (words + 7) / 8 * 8;
-  keys_used_ += line.size();
+  header.values_used = first + (words + kLineWords - 1) / kLineWords * kLineWords;
+  header.keys_used += line.size();
   return first;
 }
 
+void* Arena::add_row(std::string_view table, std::string_view key, int64_t words) {
+  return at(values, 8 * append(own::join("\"", table, "\",[", key, "]"), words));
+}
+
+// Each store is a release, so that none is seen before the stamp is cleared.
 void Arena::add_step(std::span<const int64_t> words) {
-  const int64_t index = steps_[0][0]++;
-  std::atomic<int64_t>* slot = steps_[1 + index % kStepSlots];
-  slot[0] = 0;
+  const int64_t index = steps.written++;
+  Step& slot = steps.slots[index % kStepSlots];
+  slot.stamp = 0;
   int64_t check = index;
-  for (size_t i = 0; i < kStepWords - 2; ++i) {
+  for (size_t i = 0; i < kStepWords; ++i) {
     const int64_t word = i < words.size() ? words[i] : 0;
-    slot[2 + i].store(word, std::memory_order_release);
+    slot.words[i].store(word, std::memory_order_release);
     check ^= word;
   }
-  slot[1].store(check, std::memory_order_release);
-  slot[0].store(index + 1, std::memory_order_release);
+  slot.check.store(check, std::memory_order_release);
+  slot.stamp.store(index + 1, std::memory_order_release);
 }
 
 void Arena::add_event(std::string_view line) {
-  if (!trace_.dropped && events_.write(trace_.used, line)) {
-    trace_.used += line.size();
-  } else {
-    ++trace_.dropped;
-  }
+  const bool fits = !trace.dropped && write(events, trace.used, line);
+  fits ? trace.used += line.size() : ++trace.dropped;
 }
 
 void Buckets::set(const double seconds[kBuckets]) {

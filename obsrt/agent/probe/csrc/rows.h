@@ -1,17 +1,16 @@
-// The rows of obsrt/record/layouts.py. Any process may read them while they are written.
+// Adds to the rows of an arena, as obsrt/record/layouts.py does.
 #pragma once
 
 #include <algorithm>
-#include <atomic>
-#include <cstdint>
 
 #include "arena.h"
 
 namespace obsrt {
 
-constexpr int kBuckets = 16;  // the last is +Inf
-
 using Counter = std::atomic<int64_t>;
+using shared::Samples, shared::Seconds;
+
+constexpr int kBuckets = shared::kMaxBuckets;  // the last is +Inf
 
 // For a counter with one writer, which needs no lock.
 [[gnu::always_inline]] inline void bump(Counter& counter, int64_t by = 1) {
@@ -49,9 +48,7 @@ class Buckets {
   std::atomic<int64_t> bounds_[kBuckets] = {};
 };
 
-struct Durations {
-  Counter ns, counts[kBuckets];
-
+struct Durations : shared::Durations {
   [[gnu::always_inline]] void observe_alone(const Buckets& buckets, int64_t elapsed) {
     bump(counts[buckets.of(elapsed)]);
     bump(ns, elapsed);
@@ -63,9 +60,8 @@ struct Durations {
   }
 };
 
-struct Tally {
+struct Tally : shared::Tally {
   static constexpr int64_t kNoStep = int64_t{1} << 62;
-  Counter ns, calls, bytes, rounds, repeats, next_turn, next_round, last_step, first_step;
 
   [[gnu::always_inline]] void count(const Arena& now, int64_t elapsed, int64_t amount = 0) {
     add(calls);
@@ -85,14 +81,6 @@ struct Tally {
       last_step.store(now.step(), relaxed);
     }
   }
-};
-
-struct Samples {
-  Counter ns, own_ns, own_python_ns, own_gc_ns, own_moment, visits;
-};
-
-struct Seconds {
-  Counter ns, calls;
 };
 
 }  // namespace obsrt

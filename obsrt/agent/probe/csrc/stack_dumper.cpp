@@ -62,7 +62,7 @@ own::Vector<Address> python_threads() {
   return states;
 }
 
-void write(StackBuffer& buffer, int64_t asked, stacks::Reader& reader, Address main) {
+void write(shared::Stacks& buffer, int64_t asked, stacks::Reader& reader, Address main) {
   own::Map<Address, const Thread*> known;
   own::Vector<const Thread*> workers;
   bool is_in_backward = false;
@@ -72,7 +72,7 @@ void write(StackBuffer& buffer, int64_t asked, stacks::Reader& reader, Address m
     known[each.python] = &each;
     is_in_backward |= each.python && each.phase == kBackward;
   });
-  StackBuffer::Page& page = buffer.pages[(buffer.written + 1) % 2];
+  shared::Page& page = buffer.pages[(buffer.written + 1) % 2];
   size_t used = 0, threads = 0;
   auto add = [&](const char* role, const Thread* thread, const own::String& stack) {
     const own::String line = own::join("[\"", role, "\",", work_of(thread), ",", stack, "]\n");
@@ -102,15 +102,15 @@ class StackDumper final : public Background {
 
  private:
   void begin() override { main_ = python_threads().back(), due_ = answered_ = 0; }
-  void finish() override { arena_->stacks().written = 0; }
+  void finish() override { arena_->stacks.written = 0; }
   void forget_parent() override { main_ = frames::this_thread(), due_ = answered_ = 0; }
 
   void run() override {
     while (sleep(kTick)) {
-      const int64_t asked = arena_->stacks().asked;
+      const int64_t asked = arena_->stacks.asked;
       if (asked == answered_ && steady_ns() < due_) continue;
       const int64_t before = ns_on(CLOCK_THREAD_CPUTIME_ID);
-      write(arena_->stacks(), answered_ = asked, reader_, main_);
+      write(arena_->stacks, answered_ = asked, reader_, main_);
       const int64_t busy = ns_on(CLOCK_THREAD_CPUTIME_ID) - before;
       due_ = steady_ns() + std::min(busy * kPauseForEachBusyNs, kLongestPause);
     }

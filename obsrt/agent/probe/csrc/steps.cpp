@@ -124,7 +124,7 @@ void record(Thread& thread, int64_t ns, const Totals& since, const levels::Step&
   struct {
     int64_t head[6], totals[kRecorded], times[kPhases][kActivities], memory[levels::kWords];
   } words{{thread.id, thread.steps + 1, ns_on(CLOCK_REALTIME), ns, 1, ns}, {}, {}, {}};
-  static_assert(sizeof words / 8 <= Arena::kStepWords - 2);
+  static_assert(sizeof words / 8 <= shared::kStepWords);
   std::copy_n(since.begin(), kRecorded, words.totals);
   std::copy_n(memory.words, memory.used, words.memory);
   if (session.anatomy != Anatomy::kOff) timeline::close_step(thread, words.times);

@@ -35,14 +35,11 @@ OBSRT_EXPORT void obsrt_name_module(frames::Address address, const char* name, c
 
 namespace obsrt::trace {
 
-bool is_due(Arena& arena) {
-  return session.is_tracing || arena.trace().asked.load(std::memory_order_relaxed) !=
-                                   arena.trace().begun.load(std::memory_order_relaxed);
-}
+bool is_due(Arena& arena) { return session.is_tracing || arena.trace.asked != arena.trace.begun; }
 
 void advance(Arena& arena, int ended) {
   std::lock_guard lock(modules.mutex);
-  Arena::Trace& trace = arena.trace();
+  shared::Trace& trace = arena.trace;
   if (const int64_t asked = trace.asked; asked != trace.begun) {
     if ((modules.steps_to_trace = trace.steps)) trace.used = trace.dropped = 0;
     trace.begun = asked;
@@ -60,7 +57,7 @@ void write(Thread& thread, std::string_view kind, std::string_view name, int64_t
   if (!thread.is_current()) return;
   std::lock_guard lock(modules.mutex);
   own::String place = R"("",0)";
-  if (kind != "step" && kind != "phase" && kind != "obsrt" && !thread.arena->trace().dropped) {
+  if (kind != "step" && kind != "phase" && kind != "obsrt" && !thread.arena->trace.dropped) {
     for (const stacks::Frame& frame : modules.reader.read(frames::this_thread())) {
       auto holds_it = [&](const std::string& each) { return frame.code->file.starts_with(each); };
       if (std::ranges::any_of(modules.own_directories, holds_it)) continue;

@@ -1,0 +1,85 @@
+"""The layout of the memory that a process shares with its hub. The probe's header is made from it.
+
+Times are in nanoseconds. Any process may read any of it while it is written.
+"""
+
+from ctypes import Array, Structure, c_char, c_int64, c_void_p, sizeof
+from typing import Any
+
+from obsrt.base.settings import MAX_BUCKETS
+
+VERSION = 1  # goes up with each change here, or in the lines of JSON that an arena holds
+CHUNK = 2**20  # the bytes of a region that are mapped at once
+PRIVATE_BYTES = 2**16  # a whole page on any processor
+KEY_BYTES, VALUE_BYTES, TRACE_BYTES = 16 * CHUNK, 64 * CHUNK, 64 * CHUNK
+STEP_SLOTS, STEP_WORDS = 1024, 102
+LINE_WORDS = 8  # each row has cache lines of its own
+# The first counters are spare: for rows that find no room, their number, and the ops among them.
+DROPPED_ROWS, OTHER_OPS, SPARE_WORDS = 24, 32, 64
+
+
+def _struct(name: str, counters: str, **rest: Any) -> Any:
+    """Of 64-bit counters, and then fields of other types."""
+    fields = [*((each, c_int64) for each in counters.split()), *rest.items()]
+    return type(name, (Structure,), {"_fields_": fields})
+
+
+Seconds = _struct("Seconds", "ns calls")  # the calls tell a time of zero from none
+Durations = _struct("Durations", "ns", counts=c_int64 * MAX_BUCKETS)
+# The moment is in milliseconds.
+Samples = _struct("Samples", "ns own_ns own_python_ns own_gc_ns own_moment visits")
+# The first step is counted back from 2**62, so that the last four all merge by their maximum.
+Tally = _struct("Tally", "ns calls bytes rounds repeats next_turn next_round last_step first_step")
+
+# Where this process has mapped a part that grows. `count` is that of its chunks once it is full.
+Region = _struct("Region", "count is_shared", chunks=c_void_p * 64)
+# `op_cost` is the picoseconds that the probe adds to an op. `waiting_since` is the start of a wait
+# for collectives that has not been booked, by the monotonic clock, or zero.
+Header = _struct("Header", "version keys_used values_used op_cost round turn step waiting_since")
+# The number of the latest request and its steps, those of the latest that was begun and that was
+# done, the bytes of events, and the events that found no room.
+Trace = _struct("Trace", "asked steps begun done used dropped")
+# The stamp is one past the step's index, and zero while it is being written. There is a checksum,
+# since Python cannot order its loads, as it would have to on Arm.
+Step = _struct("Step", "stamp check", words=c_int64 * STEP_WORDS)
+Ring = _struct("Ring", "written unused", slots=Step * STEP_SLOTS)
+# The request that it answers, its time, the bytes in use, and a line of JSON for each thread.
+Page = _struct("Page", "answers at used", text=c_char * 2**20)
+# The pages take turns, so a process that is stopped while it writes one leaves the other whole.
+Stacks = _struct("Stacks", "asked written", pages=Page * 2)
+
+# What is shared begins at the header. The chunks of the three regions follow it in the file.
+Block = _struct(
+    "Block",
+    "",
+    keys=Region,  # a line of JSON for each row: [its first counter, its table, its key]
+    values=Region,  # the rows' counters
+    events=Region,  # a line of JSON for each event of a trace
+    rest_of_page=c_char * (PRIVATE_BYTES - 3 * sizeof(Region)),
+    header=Header,
+    trace=Trace,
+    steps=Ring,
+    stacks=Stacks,
+)
+
+
+def width(row: Any) -> int:
+    return sizeof(row) // 8
+
+
+def cpp_header() -> str:
+    lines = ["#pragma once", "#include <atomic>", "#include <cstdint>", "namespace obsrt::shared {"]
+    for name, value in globals().items():
+        if isinstance(value, int):
+            lines.append(f"constexpr int64_t k{name.title().replace('_', '')} = {value};")
+        elif hasattr(value, "_fields_"):
+            lines.append(f"struct {name} {{ {' '.join(_member(*x) for x in value._fields_)} }};")
+            lines.append(f"static_assert(sizeof({name}) == {sizeof(value)});")
+    return "\n".join([*lines, "}\n"])
+
+
+def _member(name: str, kind: Any) -> str:
+    if issubclass(kind, Array):
+        return _member(f"{name}[{kind._length_}]", kind._type_)
+    plain = {c_int64: "std::atomic<int64_t>", c_char: "char", c_void_p: "char*"}
+    return f"{plain.get(kind, kind.__name__)} {name};"
