@@ -1,6 +1,6 @@
 """The kinds of row: how each is written into an arena's counters, and read from them.
 
-agent/probe/csrc/rows.h writes the same layouts. Times are in nanoseconds.
+agent/probe/csrc/arena.h writes the same layouts. Times are in nanoseconds.
 """
 
 import bisect

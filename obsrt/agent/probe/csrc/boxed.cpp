@@ -8,7 +8,6 @@
 
 #include "background.h"
 #include "detail.h"
-#include "export.h"
 #include "inspect.h"
 #include "levels.h"
 #include "watch.h"

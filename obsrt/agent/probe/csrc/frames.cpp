@@ -1,5 +1,4 @@
-// Defines frames.h and stacks.h, and the C interface that obsrt/agent/probe/frames.py uses. Its
-// tests build it with own.cpp alone.
+// With the C interface for obsrt/agent/probe/frames.py, whose tests build this and own.cpp alone.
 #include "frames.h"
 
 #include <sys/uio.h>
@@ -7,9 +6,6 @@
 
 #include <algorithm>
 #include <cstdio>
-
-#include "export.h"
-#include "stacks.h"
 
 namespace obsrt::frames {
 namespace {

@@ -12,7 +12,6 @@
 #include <cmath>
 
 #include "detail.h"
-#include "export.h"
 #include "levels.h"
 #include "watch.h"
 

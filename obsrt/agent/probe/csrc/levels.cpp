@@ -7,8 +7,6 @@
 
 #include <cinttypes>
 
-#include "export.h"
-
 namespace obsrt::levels {
 namespace {
 

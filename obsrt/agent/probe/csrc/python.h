@@ -1,6 +1,9 @@
 // The few parts of Python's stable ABI that the probe uses, so that it builds with no Python.h.
 #pragma once
 
+// Marks a function of the C interface, which Python loads. Any thread may call any of them.
+#define OBSRT_EXPORT extern "C" __attribute__((visibility("default")))
+
 extern "C" {
 #pragma GCC visibility push(default)
 struct _object;

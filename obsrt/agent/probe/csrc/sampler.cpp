@@ -4,7 +4,7 @@
 #include <random>
 
 #include "background.h"
-#include "trace.h"
+#include "timeline.h"
 
 namespace obsrt {
 namespace {

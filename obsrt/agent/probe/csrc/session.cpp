@@ -1,5 +1,4 @@
-// The life of a session and of each thread in it, and the names of ops and devices. Any thread may
-// call any function of the C interface, which obsrt/agent/probe/native.py loads.
+// The life of a session and of each thread in it, and the names of ops and devices.
 #include <pthread.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -11,10 +10,9 @@
 #endif
 
 #include "background.h"
-#include "export.h"
 #include "inspect.h"
 #include "levels.h"
-#include "trace.h"
+#include "timeline.h"
 
 namespace obsrt {
 namespace {

@@ -1,8 +1,6 @@
 // The thread that writes down where the process's other threads are, for the hub to read even when
 // they hang or the process is stopped.
 #include "background.h"
-#include "export.h"
-#include "stacks.h"
 #include "thread.h"
 
 namespace obsrt {

@@ -7,7 +7,6 @@
 
 #include "background.h"
 #include "detail.h"
-#include "export.h"
 #include "guest.h"
 #include "inspect.h"
 #include "levels.h"

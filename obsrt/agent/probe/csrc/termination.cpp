@@ -10,7 +10,7 @@
 #include <cstddef>
 #include <cstring>
 
-#include "export.h"
+#include "python.h"
 
 namespace {
 

@@ -1,7 +1,4 @@
-// Defines timeline.h, trace.h and modules.h.
 #include "timeline.h"
-
-#include "export.h"
 
 namespace obsrt {
 

@@ -1,12 +1,76 @@
+// Where a thread's time goes: to which module, phase and activity, and in a trace to which event.
+#pragma once
+
+#include "thread.h"
+
+namespace obsrt {
+
+struct Module {
+  std::string name, chain;   // as JSON: its path and kind, and the paths from its model down to it
+  Seconds* rows[2][2] = {};  // by phase and by whether it is in a step
+  double backward_ns = 0;    // in the latest detailed steps
+};
+
+// What the sampler, detailed steps and traces share. Only under its mutex.
+struct Modules {
+  std::mutex mutex;
+  stacks::Reader reader;
+  // A module is never freed, since a backward pass may outlast its session.
+  std::unordered_map<std::string, Module> by_name;
+  ska::flat_hash_map<frames::Address, Module*> by_address;
+  ska::flat_hash_map<uint64_t, Module*> by_node;  // of autograd's graph
+  double backward_ns = 0;                         // what the modules' are shares of
+  uint64_t turns = 0;                             // moves on with each node and pass
+  std::vector<std::string> own_directories;       // torch's and obsrt's, as JSON's beginnings
+  int64_t steps_to_trace = 0;
+  // The code of `Module._wrapped_call_impl`, whose first local is the module that is being called.
+  // It is set once, and needs no lock.
+  frames::Address call = 0;
+
+  void begin_afresh();  // for a new session; takes the mutex itself
+
+  Module* at(frames::Address address) const {
+    const auto found = by_address.find(address);
+    return found == by_address.end() ? nullptr : found->second;
+  }
+};
+
+extern Modules& modules;
+
+inline const char* json(bool value) { return value ? "true" : "false"; }
+
+Seconds* add_time_row(Arena& arena, int phase, int activity, bool in_step);
+
+// Writes the events of the steps that the hub has asked for. `TraceEvent` in obsrt/record/arena.py
+// describes them.
+namespace trace {
+
+bool is_due(Arena& arena);
+
+// Between steps, of which `ended` have just ended. Begins, counts down or ends a trace.
+[[gnu::cold]] void advance(Arena& arena, int ended);
+
+// Of something on this thread that began at the tick `start`, and ended at `end`.
+[[gnu::cold]] void write(Thread& thread, std::string_view kind, std::string_view name,
+                         int64_t start, const Module* module, int64_t end = ticks());
+
+// For a part of the op that is running, or for something between ops.
+[[gnu::always_inline]] inline void note(Thread& thread, Activity kind, int64_t start,
+                                        int64_t end = 0) {
+  if (!session.is_tracing) [[likely]]
+    return;
+  const Operator* op = thread.running;
+  write(thread, kActivityNames[kind], op && kind != kInObsrt ? op->name : kActivityNames[kind],
+        start, op ? thread.detail.last_module : nullptr, end ? end : ticks());
+}
+
+}  // namespace trace
+
 // Divides a thread's time, exactly, by phase and by activity.
 //
 // The hooks mark the loader, the backward pass and the optimizer. Nothing marks the forward pass,
 // so it is taken out of `other` and `optimizer` (which may call a closure) by the sampler's counts.
-#pragma once
-
-#include "trace.h"
-
-namespace obsrt::timeline {
+namespace timeline {
 
 // Books the time since the last call to the thread's phase.
 void settle(Thread& thread);
@@ -53,4 +117,5 @@ class Doing {
   const Activity activity_;
 };
 
-}  // namespace obsrt::timeline
+}  // namespace timeline
+}  // namespace obsrt

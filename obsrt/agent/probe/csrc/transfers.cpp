@@ -9,7 +9,6 @@
 #include <c10/core/DeviceGuard.h>
 #include <c10/core/Event.h>
 
-#include "export.h"
 #include "watch.h"
 
 namespace obsrt {
