@@ -3,8 +3,38 @@
 // There is one kernel for each C++ signature rather than for each op, so some sixty
 // instantiations cover what models call. Boxing instead costs about 20% on a tiny op.
 #include <ATen/core/IListRef.h>
+#include <ATen/core/Tensor.h>  // with the ops that are its methods
+#include <ATen/ops/_foreach_add_ops.h>
+#include <ATen/ops/_foreach_addcdiv_ops.h>
+#include <ATen/ops/_foreach_addcmul_ops.h>
+#include <ATen/ops/_foreach_div_ops.h>
+#include <ATen/ops/_foreach_mul_ops.h>
+#include <ATen/ops/_foreach_sqrt_ops.h>
+#include <ATen/ops/_softmax_backward_data_ops.h>
+#include <ATen/ops/arange_ops.h>
+#include <ATen/ops/batch_norm_ops.h>
+#include <ATen/ops/cat_ops.h>
+#include <ATen/ops/conv2d_ops.h>
+#include <ATen/ops/convolution_backward_ops.h>
+#include <ATen/ops/dropout_ops.h>
+#include <ATen/ops/embedding_ops.h>
+#include <ATen/ops/empty_ops.h>
+#include <ATen/ops/full_ops.h>
+#include <ATen/ops/gelu_backward_ops.h>
+#include <ATen/ops/gelu_ops.h>
+#include <ATen/ops/isin_ops.h>
+#include <ATen/ops/layer_norm_ops.h>
+#include <ATen/ops/linear_ops.h>
+#include <ATen/ops/native_batch_norm_backward_ops.h>
+#include <ATen/ops/native_layer_norm_backward_ops.h>
+#include <ATen/ops/randn_ops.h>
+#include <ATen/ops/rsub_ops.h>
+#include <ATen/ops/scaled_dot_product_attention_ops.h>
+#include <ATen/ops/select_backward_ops.h>
+#include <ATen/ops/stack_ops.h>
+#include <ATen/ops/threshold_backward_ops.h>
+#include <ATen/ops/zeros_like_ops.h>
 
-#include "signatures.h"
 #include "watch.h"
 
 namespace obsrt {
@@ -140,18 +170,43 @@ std::string shape_of(const c10::FunctionSchema& schema) {
   return shape;
 }
 
+using Makers =
+    std::unordered_multimap<std::string, c10::KernelFunction (*)(const c10::OperatorHandle&)>;
+
+template <class... Ops>
+Makers makers_for() {
+  auto shape = [](const char* name, const char* overload) {
+    return shape_of(c10::Dispatcher::singleton().findSchemaOrThrow(name, overload).schema());
+  };
+  Makers makers;
+  (makers.emplace(shape(Ops::name, Ops::overload_name), &make_kernel<typename Ops::schema>), ...);
+  return makers;
+}
+
+// One op for each C++ signature that gets a typed kernel; every ATen op with that signature shares
+// it. Chosen by counting the calls of transformer and convolutional training and generation.
+// Each entry adds about a third of a second to the build.
+Makers usual_makers() {
+  using namespace at::_ops;
+  return makers_for<
+      _foreach_add__List, _foreach_addcdiv__ScalarList, _foreach_addcmul__Scalar,
+      _foreach_div__ScalarList, _foreach_sqrt, _foreach_mul__Scalar, _softmax_backward_data,
+      add_Tensor, add__Tensor, add_out, addcmul_, addmm, any_dim, arange, argmax, as_strided,
+      batch_norm, cat, at::_ops::clone, contiguous, conv2d, convolution_backward, copy_, detach_,
+      dropout, embedding, empty_memory_format, expand, fill__Scalar, full, gelu, gelu_backward,
+      index_Tensor, is_nonzero, isin_Tensor_Tensor, item, layer_norm, lerp__Scalar, linear, mean,
+      mul_Tensor, mul__Tensor, narrow, native_batch_norm_backward, native_layer_norm_backward,
+      permute, pow_Tensor_Scalar, randn, rsub_Scalar, scaled_dot_product_attention, select_backward,
+      select_int, slice_Tensor, softmax_int, split_Tensor, stack, sum_dim_IntList, t,
+      threshold_backward, to_device, to_dtype, to_dtype_layout, transpose_int, unflatten_int,
+      unsqueeze, view, where_ScalarSelf, where_self, zeros_like>();
+}
+
 }  // namespace
 
 void register_typed_kernels(Registrations& registrations, const NameSet& except) {
   auto& dispatcher = c10::Dispatcher::singleton();
-  std::unordered_multimap<std::string, c10::KernelFunction (*)(const c10::OperatorHandle&)> makers;
-#define OBSRT_ADD_SIGNATURE(op)                                                                    \
-  makers.emplace(                                                                                  \
-      shape_of(                                                                                    \
-          dispatcher.findSchemaOrThrow(at::_ops::op::name, at::_ops::op::overload_name).schema()), \
-      &make_kernel<at::_ops::op::schema>);
-  OBSRT_FOR_EACH_SIGNATURE(OBSRT_ADD_SIGNATURE)
-
+  const Makers makers = usual_makers();
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     if (name.name.starts_with("profiler::")) {  // each optimizer step makes four such marks
       registrations.push_back(dispatcher.registerImpl(
