@@ -74,12 +74,12 @@ class NativeProbe(Probe):
                 "steps have no anatomy, and a hang no stacks. Counts and their lines are whole."
             )
         self._modules = ModuleNames(nobodys_ledger, quick.obsrt_name_module, self.guest)
-        quick.obsrt_prepare_anatomy(
+        quick.obsrt_prepare_steps(
             pointer(id(torch.nn.Module._wrapped_call_impl.__code__)),
             ctypes.py_object(self.guest(self._mark_phase)),
+            ctypes.py_object(self.guest(self._follow_memory, False)),
             "\n".join(json.dumps(each)[:-1] for each in sites.own_directories()).encode(),
         )
-        quick.obsrt_prepare_memory(ctypes.py_object(self.guest(self._follow_memory, False)))
         self._callbacks = torch.library.Library("_obsrt", "DEF")
         self._define_callbacks()
 

@@ -1,5 +1,4 @@
-// The general path: ops with no typed kernel, mixed devices, modes and subclasses, and the
-// steps of detail.h.
+// The general path: ops with no typed kernel, mixed devices, modes, subclasses and detailed steps.
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/TorchDispatchModeTLS.h>
@@ -136,9 +135,8 @@ Module* current_module(Thread& thread) {
     stack.insert(stack.end(), {int64_t(code), int64_t(locals)});
     return false;
   });
-  static const Callback& name = *new Callback("_obsrt::name_modules");
   thread.detail.cost += kCostOfACallback;
-  name({stack});
+  call_back<"_obsrt::name_modules">({stack});
   return find();
 }
 
@@ -163,9 +161,9 @@ class Op {
     if (devices.holds_input) detail.device = devices.chosen.index();
     module_ = current_module(thread);
     if (thread.phase != kBackward && detail.was_in_module != bool(module_)) {
-      static const Callback& mark = *new Callback("_obsrt::mark_phase");
       if (count_mark(detail))
-        mark({int64_t{phase_on_device(thread)}, int64_t{detail.device}, false});
+        call_back<"_obsrt::mark_phase">(
+            {int64_t{phase_on_device(thread)}, int64_t{detail.device}, false});
       detail.was_in_module = module_;
     }
     detail.last_module = module_ || detail.nodes.empty() ? module_ : detail.nodes.back().module;
@@ -224,10 +222,8 @@ namespace {
 
 struct Kernels {
   Registrations registrations;
-  // Those with an argument that must be on the host, which one device for all inputs does not
-  // clear.
-  NameSet ops_with_host_arguments;
-  std::string failure;  // of the last installation
+  NameSet ops_with_host_arguments;  // which one device for all inputs does not clear
+  std::string failure;              // of the last installation
 };
 
 Kernels& kernels = *new Kernels;
@@ -297,8 +293,7 @@ class PlacedCall {
   // Carries writes from the copies to the program's own tensors, and returns those instead.
   void finish(Stack& results) const {
     if (written_.empty()) return;
-    static const Callback& write_back = *new Callback("_obsrt::write_back", Callback::kPlacers);
-    write_back({written_, stand_ins_});
+    call_back<"_obsrt::write_back", kPlacers>({written_, stand_ins_});
     for (c10::IValue& result : results) {
       for (size_t i = 0; i < written_.size(); ++i) {
         if (result.isTensor() && result.toTensor().is_same(stand_ins_[i])) result = written_[i];
@@ -313,8 +308,8 @@ class PlacedCall {
   const std::vector<int64_t>& roles() const {
     const auto* roles = op_.roles.load(std::memory_order_acquire);
     if (!roles || roles->size() != arguments_.size()) {
-      static const Callback& ask = *new Callback("_obsrt::roles", Callback::kPlacers);
-      roles = new std::vector(ask({op_.name, op_.overload})[0].toIntVector());
+      roles = new std::vector(
+          call_back<"_obsrt::roles", kPlacers>({op_.name, op_.overload})[0].toIntVector());
       op_.roles.store(roles, std::memory_order_release);
     }
     return *roles;
@@ -341,10 +336,10 @@ class PlacedCall {
   }
 
   bool ask_placer(std::optional<std::string> refusal) {
-    static const Callback& place = *new Callback("_obsrt::place", Callback::kPlacers);
     c10::impl::GenericList boxed(c10::AnyType::get());
     for (const c10::IValue& argument : arguments_) boxed.push_back(argument);
-    const Stack plan = place({op_.name, op_.overload, boxed, refusal});
+    const Stack plan =
+        call_back<"_obsrt::place", kPlacers>({op_.name, op_.overload, boxed, refusal});
 
     const auto positions = plan[0].toIntVector(), items = plan[1].toIntVector();
     const auto copies = plan[2].toTensorVector();
@@ -368,11 +363,6 @@ class PlacedCall {
   std::vector<at::Tensor> written_, stand_ins_;
 };
 
-// Where an op runs once its inputs are placed: host arguments aside, they now agree.
-c10::Device placed_device(const PlacedCall& call) {
-  return devices_of(call.arguments(), true).chosen;
-}
-
 void run_mixed(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack, Operator& op,
                Span& span) {
   const size_t arity = handle.schema().arguments().size();
@@ -382,7 +372,7 @@ void run_mixed(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* st
   Stack results;
   auto run = [&](bool moved) {
     results = call.arguments();
-    span.restart(placed_device(call));
+    span.restart(devices_of(call.arguments(), true).chosen);  // host arguments aside, they agree
     // Moved inputs have other dispatch keys, so the call has to start from the top.
     moved ? handle.callBoxed(&results) : handle.redispatchBoxed(keys, &results);
   };
@@ -401,7 +391,7 @@ void run_timed(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* st
                Operator& op, const Devices& devices) {
   Span span(thread, op, devices.chosen);
   std::optional<timeline::Doing> collective;
-  if (op.is_collective) collective.emplace(thread, kInCollectives);
+  if (op.is_collective) collective.emplace(thread, kInCollectives, thread.running);
   try {
     if (devices.mixed() ||
         (!devices.chosen.is_cpu() && kernels.ops_with_host_arguments.contains(op.name))) {
@@ -427,23 +417,18 @@ void run_watched(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* 
   if (!devices.holds_input || --thread.until_sample > 0) {
     return run_timed(handle, keys, stack, thread, op, devices);
   }
-  static const Callback &begin = *new Callback("_obsrt::begin_sample"),
-                        &end = *new Callback("_obsrt::end_sample");
-  thread.until_sample = begin({op.name, devices.chosen})[0].toInt();
+  thread.until_sample = call_back<"_obsrt::begin_sample">({op.name, devices.chosen})[0].toInt();
   run_timed(handle, keys, stack, thread, op, devices);
-  end({});
+  call_back<"_obsrt::end_sample">({});
 }
 
 }  // namespace
 
-Callback::Callback(const char* name, Kind kind)
-    : op_(c10::Dispatcher::singleton().findSchemaOrThrow(name, "")), kind_(kind) {}
-
-Stack Callback::operator()(Stack arguments) const {
+Stack call_back(const c10::OperatorHandle& op, Callback kind, Stack arguments) {
   std::optional<timeline::Own> ours;
-  if (Thread& thread = this_thread(); kind_ != kPlacers)
-    ours.emplace(thread, kind_ == kInAnyOp && thread.running);
-  op_.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &arguments);
+  if (Thread& thread = this_thread(); kind != kPlacers)
+    ours.emplace(thread, kind == kInAnyOp && thread.running);
+  op.redispatchBoxed(DispatchKeySet(DispatchKey::CPU), &arguments);
   return arguments;
 }
 
@@ -458,8 +443,8 @@ bool is_plain(const at::Tensor& tensor) {
 void report_slow_host_op(const Operator& op, int64_t ns) {
   const int threads = omp_get_max_threads ? omp_get_max_threads() : 1;
   if (!session.has_copied && (threads == 1 || threads == session.harmless_threads)) return;
-  static const Callback& report = *new Callback("_obsrt::slow_on_host");
-  if (!report({op.name, ns / 1e9, threads})[0].toBool()) session.harmless_threads = threads;
+  if (!call_back<"_obsrt::slow_on_host">({op.name, ns / 1e9, threads})[0].toBool())
+    session.harmless_threads = threads;
 }
 
 bool is_traced(DispatchKeySet keys) {

@@ -7,12 +7,8 @@
 namespace obsrt::detail {
 
 void turn(Thread& thread, bool on);
-
-// At the start of a step.
-void decide(Thread& thread);
-
-// At an op that has taken the detour. True if it is to be looked at.
-bool attend(Thread& thread);
+void decide(Thread& thread);  // at the start of a step
+bool attend(Thread& thread);  // at an op that has taken the detour; true if it is to be looked at
 
 // The module that this thread is calling, which gets its name now if it has none.
 Module* current_module(Thread& thread);
@@ -22,7 +18,6 @@ inline uint64_t node_key(uint64_t thread, uint64_t sequence) { return thread << 
 
 // What Python needs to record an event at the end of a phase. False if it need not be called.
 bool count_mark(Detail& detail);
-
 Phase phase_on_device(const Thread& thread);
 
 // After a compiled region, which Python has entered.

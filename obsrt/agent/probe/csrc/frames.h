@@ -1,8 +1,7 @@
 // Reads Python's frames, with neither the GIL nor Python's headers. It needs nothing of torch.
 //
 // While a thread is inside an op its own frames stand still, so they are read in place.
-// obsrt/agent/probe/frames.py has the offsets of each version, and checks them before they are
-// used.
+// obsrt/agent/probe/frames.py has the offsets of each version, and checks them before use.
 #pragma once
 
 #include <bit>
@@ -67,8 +66,7 @@ template <class Memory = InPlace, class Visit>
   return false;
 }
 
-// Calls `visit(code, address of its locals)` for the calling thread's frames, until it returns
-// true.
+// Calls `visit(code, address of its locals)` for this thread's frames, until it returns true.
 template <class Visit>
 void walk_frames(Visit visit) {
   const auto none = reinterpret_cast<Address>(&_Py_NoneStruct);

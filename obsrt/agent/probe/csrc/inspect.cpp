@@ -95,7 +95,6 @@ namespace origins {
 constexpr size_t kMaxNodes = 1 << 18;
 
 int64_t of_this_stack(Thread& thread) {
-  static const Callback& ask = *new Callback("_obsrt::origin");
   Notes& known = *inspector.notes;
   const Module* module = frames::are_readable() ? detail::current_module(thread) : nullptr;
   uint64_t hash = 0;
@@ -111,7 +110,7 @@ int64_t of_this_stack(Thread& thread) {
     if (const auto found = known.origins_by_stack.find(hash); found != known.origins_by_stack.end())
       return found->second;
   }
-  const int64_t id = ask({module ? module->name : ""})[0].toInt();
+  const int64_t id = call_back<"_obsrt::origin">({module ? module->name : ""})[0].toInt();
   std::lock_guard lock(known.mutex);
   if (hash && id) known.origins_by_stack[hash] = id;
   return id;
@@ -681,10 +680,9 @@ void track(bool on) {
 }
 
 void report(const std::vector<Fault>& faults) {
-  static const Callback& tell = *new Callback("_obsrt::nonfinite");
   for (const Fault& each : faults) {
-    const Stack is_taken =
-        tell({each.op, each.origin.id, each.origin.step, each.in_backward, each.flaws, each.why});
+    const Stack is_taken = call_back<"_obsrt::nonfinite">(
+        {each.op, each.origin.id, each.origin.step, each.in_backward, each.flaws, each.why});
     if (!is_taken[0].toBool()) continue;
     inspector.checker = nullptr;  // all else may follow from it
     session.inspects = bool(inspector.tracks);
@@ -704,8 +702,7 @@ void with_checker(Use use) {
     faults = use(*checker);
   } catch (const c10::Error& error) {
     inspector.checker = nullptr;
-    static const Callback& say = *new Callback("_obsrt::numerics_failed");
-    say({error.what_without_backtrace()});
+    call_back<"_obsrt::numerics_failed">({error.what_without_backtrace()});
   }
   report(faults);
 }
@@ -844,9 +841,9 @@ int64_t note_failure(Thread& thread, const Operator& op, int device) noexcept {
         return 0;
     }
     const timeline::Own ours(thread);
-    static const Callback& tell = *new Callback("_obsrt::out_of_memory");
-    tell({op.name, device_name(device), origins::of_this_op(thread).id, origins::is_in_backward(),
-          message});
+    call_back<"_obsrt::out_of_memory">({op.name, device_name(device),
+                                        origins::of_this_op(thread).id, origins::is_in_backward(),
+                                        message});
   } catch (...) {
     // The program's own error is on its way.
   }
@@ -857,8 +854,7 @@ void note_device(int slot) noexcept {
   try {
     const c10::Device device(device_name(slot));
     if (!levels::add_gpu(device)) return;
-    static const Callback& tell = *new Callback("_obsrt::first_use");
-    tell({device});
+    call_back<"_obsrt::first_use">({device});
   } catch (...) {
     // It is `other`, or the op is on its way out with an error.
   }

@@ -17,11 +17,7 @@ void around(Thread&, const Operator&, const c10::FunctionSchema&, std::vector<c1
             c10::function_ref<void()>);
 
 bool checks_numerics();
-
-// For a new session, or a forked child.
-void begin_afresh(bool checks_numerics);
-
-// Reads what the step's ops have left for the check of numerics.
-void end_step();
+void begin_afresh(bool checks_numerics);  // for a new session, or a forked child
+void end_step();  // reads what the step's ops have left for the check of numerics
 
 }  // namespace obsrt::inspect

@@ -11,11 +11,8 @@ namespace obsrt::levels {
 
 constexpr int kGpus = 16, kWords = 2 * (1 + kGpus);  // as `Steps.memory`: the host comes first
 
-// The old state is left alone, since another thread may be in it.
-void begin_afresh();
-
-// True if its level is followed from now on, and was not before.
-bool add_gpu(c10::Device device);
+void begin_afresh();               // leaves the old state alone, since another thread may be in it
+bool add_gpu(c10::Device device);  // true if its level is followed from now on, and was not before
 
 // After an op of a detailed step, and where a backward pass begins or ends.
 void look(const Thread& thread, bool is_between_phases);

@@ -88,8 +88,7 @@ void Clock::calibrate() {
     return best;
   };
   const Reading first = read_both();
-  while (steady_ns() - first.ns < 2'000'000) {
-  }
+  while (steady_ns() - first.ns < 2'000'000) continue;
   const Reading last = read_both();
   scale_ = (double(kSteady) * (last.ns - first.ns) / (last.ticks - first.ticks));
   scale_ += scale_ == kSteady;
@@ -130,29 +129,14 @@ void Thread::add_overhead(int64_t ns) {
   bump(rows.overhead->ns, ns);
 }
 
+Totals since(const Totals& before, Totals now) {
+  for (int i = 0; i < kTotals; ++i) now[i] -= before[i];
+  return now;
+}
+
 Totals Thread::pass_on() {
-  Totals since;
-  for (int i = 0; i < kTotals; ++i) {
-    const int64_t now = totals[i].load(std::memory_order_relaxed);
-    since[i] = now - std::exchange(passed_on[i], now);
-  }
-  return since;
-}
-
-Thread* Thread::claim() {
-  for (Thread* each = session.threads.load(); each; each = each->next_) {
-    if (!each->taken_.exchange(true)) return each;
-  }
-  auto* made = new Thread;
-  made->next_ = session.threads.load();
-  while (!session.threads.compare_exchange_weak(made->next_, made)) {
-  }
-  return made;
-}
-
-void Thread::release() {
-  python = 0;
-  taken_.store(false);
+  const Totals now = read_totals();
+  return since(std::exchange(passed_on, now), now);
 }
 
 void Thread::begin_afresh() {
@@ -209,13 +193,20 @@ Thread& adopt_thread() {
     pthread_key_t key;
     pthread_key_create(&key, [](void* state) {
       thread_state = nullptr;
-      static_cast<Thread*>(state)->release();
+      static_cast<Thread*>(state)->python = 0;
+      static_cast<Thread*>(state)->taken_ = false;
     });
     return key;
   }();
   char name[16] = "";
   pthread_getname_np(pthread_self(), name, sizeof name);
-  Thread& thread = *(thread_state = Thread::claim());
+  Thread* place = session.threads;
+  while (place && place->taken_.exchange(true)) place = place->next_;
+  if (!place) {
+    place = new Thread;
+    while (!session.threads.compare_exchange_weak(place->next_, place)) continue;
+  }
+  Thread& thread = *(thread_state = place);
   pthread_setspecific(at_exit, &thread);
   thread.keys = &c10::impl::raw_local_dispatch_key_set;
   thread.id = syscall(SYS_gettid);

@@ -69,11 +69,8 @@ class Clock {
   }
 
   [[gnu::always_inline]] int64_t ns_since(int64_t start) const { return to_ns(ticks() - start); }
-
   int64_t to_ticks(int64_t ns) const { return double(ns) * kSteady / scale_; }
-
-  // Takes 2 ms. Called once, before any kernel is registered.
-  void calibrate();
+  void calibrate();  // takes 2 ms; called once, before any kernel is registered
 
  private:
   static constexpr uint64_t kSteady = uint64_t{1} << 32;

@@ -47,8 +47,7 @@ own::String frames_of(stacks::Reader& reader, Address state) {
   return "[" + json + "]";
 }
 
-// The newest comes first, and the main thread last. A thread may end meanwhile, which cuts it
-// short.
+// The newest first, and the main thread last. A thread may end meanwhile, which cuts it short.
 own::Vector<Address> python_threads() {
   own::Vector<Address> states;
   const char* interpreter = PyInterpreterState_Main();

@@ -182,7 +182,7 @@ PyObject* phase(PyObject*, PyObject* number) {
 PyObject* collective(PyObject*, PyObject* begins) {
   Thread& thread = this_thread();
   if (thread.join_session())
-    PyLong_AsLong(begins) ? timeline::enter(thread, kInCollectives)
+    PyLong_AsLong(begins) ? timeline::enter(thread, kInCollectives, thread.running)
                           : timeline::leave(thread, kInCollectives);
   return python::none();
 }
@@ -201,7 +201,7 @@ PyObject* waiting(PyObject*, PyObject* begins) {
 PyObject* collection(PyObject*, PyObject* arguments, PyObject*) {
   if (Thread* thread = thread_state; thread && thread->is_current()) {
     const bool starts = !PyUnicode_CompareWithASCIIString(PyTuple_GetItem(arguments, 0), "start");
-    starts ? timeline::enter(*thread, kInGc) : timeline::leave(*thread, kInGc);
+    starts ? timeline::enter(*thread, kInGc, thread->running) : timeline::leave(*thread, kInGc);
   }
   return python::none();
 }
@@ -257,19 +257,15 @@ PyObject* run_backward(PyObject* function, PyObject* arguments, PyObject* keywor
 
 }  // namespace
 
-// Tells the probe of `Module._wrapped_call_impl`'s code, of what records an event on a device, and
-// of the directories whose frames are nobody's line: JSON strings with no closing quote, a line
-// each.
-OBSRT_EXPORT void obsrt_prepare_anatomy(frames::Address call, PyObject* mark,
-                                        const char* directories) {
+// Gives `Modules::call`, the hooks, and the directories whose frames are nobody's line: JSON
+// strings with no closing quote, a line each.
+OBSRT_EXPORT void obsrt_prepare_steps(frames::Address call, PyObject* mark, PyObject* tell,
+                                      const char* directories) {
   modules.call = call;
-  Py_IncRef(hooks.mark_on_device = mark);
+  Py_IncRef(hooks.mark_on_device = mark), Py_IncRef(hooks.tell_of_memory = tell);
   std::istringstream lines(directories);
   for (std::string line; std::getline(lines, line);) modules.own_directories.push_back(line);
 }
-
-// Tells the probe what to call when memory seems to grow.
-OBSRT_EXPORT void obsrt_prepare_memory(PyObject* tell) { Py_IncRef(hooks.tell_of_memory = tell); }
 
 // One of the functions above, or that of guest.h, bound to `self`. The caller holds the GIL.
 OBSRT_EXPORT PyObject* obsrt_function(const char* name, PyObject* self) {
@@ -291,7 +287,8 @@ OBSRT_EXPORT PyObject* obsrt_function(const char* name, PyObject* self) {
 // obsrt_leave needs.
 OBSRT_EXPORT Operator* obsrt_enter(Operator* op) {
   Thread& thread = this_thread();
-  if (thread.join_session() && op->name == kCompiler) timeline::enter(thread, kInCompiler);
+  if (thread.join_session() && op->name == kCompiler)
+    timeline::enter(thread, kInCompiler, thread.running);
   Operator* outer = thread.running;
   if (!outer) thread.region_start = ticks();
   thread.running = op;

@@ -32,6 +32,7 @@ enum Total {
   kTotals
 };
 using Totals = std::array<int64_t, kTotals>;
+Totals since(const Totals& before, Totals now);
 
 // The rows of one kind of copy or sync from one stack. Those that do not apply are null.
 struct Location {
@@ -147,8 +148,7 @@ class alignas(64) Thread {
   std::vector<Unfinished> unfinished;
   int64_t reads_to_check = 0;
 
-  // What the sampler reads, and its counts: in `other` and `optimizer`, outside a module and in
-  // one.
+  // What the sampler reads, and its counts: in `other` and `optimizer`, outside a module or in.
   Relaxed<frames::Address> python;
   Relaxed<int64_t> steps, backward_ns;  // the latter of the steps that have ended
   Relaxed<bool> is_in_step, has_unnamed_module;
@@ -191,18 +191,11 @@ class alignas(64) Thread {
   Durations* on_cpu(int op) const { return on_cpu_[op]; }
 
   [[gnu::cold]] void count_error(int op, int device);
-
   void add_overhead(int64_t ns);
+  Totals read_totals() const;
+  Totals pass_on();  // what it has done since the last call
 
-  // What it has done since the last call.
-  Totals pass_on();
-
-  static Thread* claim();
-
-  void release();
-
-  // As at the start of a thread, a session or a forked child.
-  void begin_afresh();
+  void begin_afresh();  // as at the start of a thread, a session or a forked child
 
   void forget_downloads() {
     unfinished.clear();
@@ -221,16 +214,14 @@ class alignas(64) Thread {
     if (running) bump(totals[kNestedNs], ns);
   }
 
-  Totals read_totals() const;
-
   template <class Visit>
   static void for_each(Visit visit) {
     for (Thread* each = session.threads.load(); each; each = each->next_) visit(*each);
   }
 
  private:
+  friend Thread& adopt_thread();
   [[gnu::cold]] bool renew();
-
   [[gnu::cold]] Durations& add_cell(int op, int device);
 
   Durations* on_cpu_[kOpSlots + 1] = {};

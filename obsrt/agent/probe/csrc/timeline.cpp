@@ -77,11 +77,6 @@ int64_t besides_ops(const Totals& totals) {
          totals[kCompileNs] + totals[kObsrtNs];
 }
 
-Totals since(const Totals& before, Totals now) {
-  for (int i = 0; i < kTotals; ++i) now[i] -= before[i];
-  return now;
-}
-
 // The step's own samples decide. Those of the steps before count as half of one, for a step that is
 // too short to have any.
 double share_of_second(Timeline::Split& split, const Counter (&samples)[2], double at_first) {

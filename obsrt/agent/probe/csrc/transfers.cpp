@@ -92,8 +92,7 @@ void report(Thread& thread, const Unfinished& download, const Operator& op,
   const bool reads_in_place = name == "aten::resolve_conj" || (schema.is_mutable() && op.is_work);
   if ((is_kept && !reads_in_place) || !thread.is_current()) return;
   std::erase_if(thread.unfinished, [&](const Unfinished& x) { return x.begin == download.begin; });
-  static const Callback& tell = *new Callback("_obsrt::early_read");
-  tell({reinterpret_cast<int64_t>(&*thread.arena), name, download.site});
+  call_back<"_obsrt::early_read">({reinterpret_cast<int64_t>(&*thread.arena), name, download.site});
 }
 
 }  // namespace early
@@ -141,10 +140,10 @@ struct Event {
 };
 
 [[gnu::cold, gnu::noinline]] Location ask(Thread& thread, const Event& event, bool remember) {
-  static const Callback& rows = *new Callback("_obsrt::place_rows", Callback::kInAnyOp);
   const auto arena = reinterpret_cast<int64_t>(&*thread.arena);
   const auto answer =
-      rows({arena, event.op.name, event.from, event.to, event.blocks, event.kernel})[0]
+      call_back<"_obsrt::place_rows", kInAnyOp>(
+          {arena, event.op.name, event.from, event.to, event.blocks, event.kernel})[0]
           .toIntVector();
   if (answer.size() < 7) return {};
   const Location location{reinterpret_cast<Tally*>(answer[0]),
@@ -203,9 +202,9 @@ void count(Thread& thread, Sign sign, int64_t site, int64_t bytes) {
   const auto known = thread.rows.signs.find(site * kSigns + sign);
   Tally* row = known == thread.rows.signs.end() ? nullptr : known->second;
   if (!row) [[unlikely]] {
-    static const Callback& ask = *new Callback("_obsrt::sign_row", Callback::kInAnyOp);
-    const auto answer =
-        ask({reinterpret_cast<int64_t>(&*thread.arena), site, int64_t{sign}})[0].toIntVector();
+    const auto answer = call_back<"_obsrt::sign_row", kInAnyOp>(
+                            {reinterpret_cast<int64_t>(&*thread.arena), site, int64_t{sign}})[0]
+                            .toIntVector();
     if (!(row = reinterpret_cast<Tally*>(answer[0]))) return;
     if (answer[1]) thread.rows.signs[site * kSigns + sign] = row;
   }
@@ -446,7 +445,7 @@ void syncing_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* s
 // A functional collective's wait, which a subclass makes when its result is first used.
 void waiting_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack) {
   std::optional<timeline::Doing> waiting;
-  if (is_watched()) waiting.emplace(this_thread(), kInCollectives);
+  if (is_watched()) waiting.emplace(this_thread(), kInCollectives, this_thread().running);
   handle.redispatchBoxed(keys & kBelow, stack);
 }
 

@@ -213,22 +213,23 @@ class Span {
   int64_t start_;
 };
 
-// Calls one of the functions that obsrt/agent/probe/native.py defines as `_obsrt::` ops. The thread
-// has joined a session. Going through the dispatcher converts tensors and devices with no Python
-// headers.
-class Callback {
- public:
-  // Only the placer's can raise, and their copies are the program's work.
-  enum Kind { kBetweenOps, kInAnyOp, kPlacers };
+// Only the placer's callbacks can raise, and their copies are the program's work.
+enum Callback { kBetweenOps, kInAnyOp, kPlacers };
+Stack call_back(const c10::OperatorHandle&, Callback, Stack arguments);
 
-  explicit Callback(const char* name, Kind kind = kBetweenOps);
-
-  Stack operator()(Stack arguments) const;
-
- private:
-  c10::OperatorHandle op_;
-  Kind kind_;
+template <size_t kSize>
+struct Literal {
+  constexpr Literal(const char (&from)[kSize]) { std::copy_n(from, kSize, text); }
+  char text[kSize];
 };
+
+// Calls one of the functions that obsrt/agent/probe/native.py defines as ops. The thread has joined
+// a session. Going through the dispatcher converts tensors and devices with no Python headers.
+template <Literal kName, Callback kKind = kBetweenOps>
+Stack call_back(Stack arguments) {
+  static auto& op = *new auto(c10::Dispatcher::singleton().findSchemaOrThrow(kName.text, ""));
+  return call_back(op, kKind, std::move(arguments));
+}
 
 // Finds reads of a non_blocking download that no wait has followed. After such a download, the
 // thread's next CPU ops take the boxed kernel, which looks at their arguments.
