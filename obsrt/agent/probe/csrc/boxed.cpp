@@ -363,8 +363,8 @@ class PlacedCall {
   std::vector<at::Tensor> written_, stand_ins_;
 };
 
-void run_mixed(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* stack, Operator& op,
-               Span& span) {
+[[gnu::noinline]] void run_mixed(const c10::OperatorHandle& handle, DispatchKeySet keys,
+                                 Stack* stack, Operator& op, Span& span) {
   const size_t arity = handle.schema().arguments().size();
   PlacedCall call(op, torch::jit::last(*stack, arity));
   torch::jit::drop(*stack, arity);

@@ -192,7 +192,7 @@ enum Sign { kRoundTrip, kUnchanged, kUnpinned, kSigns };  // as in obsrt/record/
 constexpr int64_t kWorthPinningBytes = 64 << 10;
 constexpr size_t kRememberedUploads = 4000;
 
-uint64_t shape_of(const at::Tensor& tensor) {
+C10_ALWAYS_INLINE uint64_t shape_of(const at::Tensor& tensor) {
   uint64_t hash = 1;
   for (const int64_t size : tensor.sizes()) hash = mix(hash, size);
   return hash;
@@ -258,15 +258,16 @@ void uploaded(Thread& thread, const at::Tensor& from, const Location& location) 
 
 namespace transfers {
 
-bool is_accelerator(c10::Device device) { return !device.is_cpu() && !device.is_meta(); }
-
 constexpr DispatchKey kKey = DispatchKey::BackendSelect;
 constexpr DispatchKeySet kBelow(DispatchKeySet::FULL_AFTER, kKey);
 
 C10_ALWAYS_INLINE bool is_watched() {
   const Thread* thread = thread_state;
   const auto& keys = thread ? *thread->keys : c10::impl::raw_local_dispatch_key_set;
-  return keys.included_ & bit_of(kOpKey) && is_active() && this_thread().join_session();
+  if (!(keys.included_ & bit_of(kOpKey))) return false;
+  // Without the hint, GCC takes all that follows for as cold as joining a session is.
+  return C10_LIKELY(thread && thread->is_current()) ||
+         (is_active() && this_thread().join_session());
 }
 
 C10_ALWAYS_INLINE bool worth_a_look(DispatchKeySet keys) {
@@ -285,7 +286,7 @@ class Once {
       : parts_(thread), thread_(thread), outer_(thread.activity) {
     thread.activity = activity;
   }
-  ~Once() { thread_.activity = outer_; }
+  C10_ALWAYS_INLINE ~Once() { thread_.activity = outer_; }
 
  private:
   const Unwatched parts_;
@@ -418,15 +419,19 @@ C10_ALWAYS_INLINE void time_sync(const char* name, c10::Device device, Run run) 
   synced(thread, thread.running ? *thread.running : operator_named({name, ""}), device, ns, name);
 }
 
-bool waits(DispatchKeySet keys, const at::Tensor& tensor) {
-  return worth_a_look(keys) && is_real(tensor) && is_accelerator(tensor.device());
+// The accelerator that reading this tensor waits for, if any.
+C10_ALWAYS_INLINE std::optional<c10::Device> awaited(DispatchKeySet keys, const at::Tensor& x) {
+  if (!worth_a_look(keys) || !is_real(x)) return std::nullopt;
+  const c10::Device device = x.device();
+  return device.is_cpu() || device.is_meta() ? std::nullopt : std::optional(device);
 }
 
 // Typed, because optimizers call it on a CPU tensor for each parameter and step.
 at::Scalar read_scalar(DispatchKeySet keys, const at::Tensor& tensor) {
   at::Scalar value;
   auto run = [&] { value = at::_ops::_local_scalar_dense::redispatch(keys & kBelow, tensor); };
-  waits(keys, tensor) ? time_sync("aten::item", tensor.device(), run) : run();
+  const auto device = awaited(keys, tensor);
+  device ? time_sync("aten::item", *device, run) : run();
   return value;
 }
 
@@ -434,12 +439,14 @@ void syncing_op(const c10::OperatorHandle& handle, DispatchKeySet keys, Stack* s
   const auto& schema = handle.schema();
   const auto arguments = torch::jit::last(*stack, schema.arguments().size());
   auto run = [&] { handle.redispatchBoxed(keys & kBelow, stack); };
-  if (!arguments[0].isTensor() || !waits(keys, arguments[0].toTensor())) return run();
+  const auto device =
+      arguments[0].isTensor() ? awaited(keys, arguments[0].toTensor()) : std::nullopt;
+  if (!device) return run();
   // Only a count of what is set is fetched even for an empty input.
   const std::string& name = schema.name();
   if (!arguments[0].toTensor().numel() && name != "aten::nonzero" && name != "aten::masked_select")
     return run();
-  time_sync(name.c_str(), arguments[0].toTensor().device(), run);
+  time_sync(name.c_str(), *device, run);
 }
 
 // A functional collective's wait, which a subclass makes when its result is first used.
