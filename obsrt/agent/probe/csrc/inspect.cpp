@@ -92,18 +92,12 @@ struct {
 // Numbers for the lines and modules of ops. obsrt/agent/events/op_lines.py has their names.
 namespace origins {
 
-constexpr size_t kMaxNodes = 1 << 18;
-
 int64_t of_this_stack(Thread& thread) {
   Notes& known = *inspector.notes;
   const Module* module = frames::are_readable() ? detail::current_module(thread) : nullptr;
   uint64_t hash = 0;
-  if (frames::are_readable()) {
-    frames::walk(frames::innermost(), [&](frames::Address code, frames::Address position) {
-      hash = mix(mix(hash, code), position);
-      return false;
-    });
-  }
+  auto add = [&](uint64_t code, uint64_t at) { return hash = mix(mix(hash, code), at), false; };
+  if (frames::are_readable()) frames::walk(frames::innermost(), add);
   if (hash) {
     hash = mix(hash, reinterpret_cast<uint64_t>(module));
     std::lock_guard lock(known.mutex);
@@ -135,6 +129,7 @@ Origin of_this_op(Thread& thread) {
 
 // The nodes that this thread has made from number `first` on.
 void claim_nodes(uint64_t first, Origin origin) {
+  constexpr size_t kMaxNodes = 1 << 18;
   Notes& known = *inspector.notes;
   std::lock_guard lock(known.mutex);
   if (known.origins_by_node.size() > kMaxNodes) known.origins_by_node.clear();

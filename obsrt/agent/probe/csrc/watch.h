@@ -77,9 +77,7 @@ struct Devices {
 
   // A generator need not have an index, so only its type has to agree.
   void add(const at::Generator& generator) {
-    if (generator.defined() && generator.device().type() != chosen.type()) {
-      several = true;
-    }
+    if (generator.defined() && generator.device().type() != chosen.type()) several = true;
   }
 
   // A `device=` argument. It names the op's device if no input is on an accelerator.
