@@ -1,6 +1,6 @@
 """The kinds of row: how each is written into an arena's counters, and read from them.
 
-agent/probe/csrc/rows.h writes the same layouts. Times are in nanoseconds.
+agent/probe/csrc/arena.h writes the same layouts. Times are in nanoseconds.
 """
 
 import bisect
@@ -9,7 +9,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from obsrt.base.settings import MAX_BUCKETS, Settings
+from obsrt.base import shared_layout
+from obsrt.base.settings import Settings
 from obsrt.record.arena import NANOSECONDS, Arena
 from obsrt.record.figures import Histogram, PassTally, Sampled, Tally, Waiting
 
@@ -83,7 +84,7 @@ class Waits(Gauge):
 
 
 class Seconds(Row):
-    width = 2  # time, and calls, which tell a time of zero from none
+    width = shared_layout.width(shared_layout.Seconds)
 
     def add(self, seconds: float) -> None:
         with lock:
@@ -96,7 +97,7 @@ class Seconds(Row):
 
 
 class Samples(Row):
-    width = 6  # four times, a moment in milliseconds, visits
+    width = shared_layout.width(shared_layout.Samples)
 
     @classmethod
     def read(cls, counters: Sequence[int], settings: Settings) -> Any:
@@ -110,7 +111,7 @@ _NO_STEP = 2**62
 class Tallies(Row):
     # Time, calls, amount, rounds, repeats; one past the last turn, one past the last round, the
     # last step, and how far the first lies before _NO_STEP.
-    width, marks = 9, 4
+    width, marks = shared_layout.width(shared_layout.Tally), 4
 
     def count(self, amount: int = 0, seconds: float = 0.0) -> None:
         counters, arena = self._counters, self._arena
@@ -144,7 +145,7 @@ class PassTallies(Tallies):
 
 
 class Durations(Row):
-    width = 1 + MAX_BUCKETS  # time, buckets
+    width = shared_layout.width(shared_layout.Durations)
     kind = "histogram"
 
     @staticmethod

@@ -74,12 +74,12 @@ class NativeProbe(Probe):
                 "steps have no anatomy, and a hang no stacks. Counts and their lines are whole."
             )
         self._modules = ModuleNames(nobodys_ledger, quick.obsrt_name_module, self.guest)
-        quick.obsrt_prepare_anatomy(
+        quick.obsrt_prepare_steps(
             pointer(id(torch.nn.Module._wrapped_call_impl.__code__)),
             ctypes.py_object(self.guest(self._mark_phase)),
+            ctypes.py_object(self.guest(self._follow_memory, False)),
             "\n".join(json.dumps(each)[:-1] for each in sites.own_directories()).encode(),
         )
-        quick.obsrt_prepare_memory(ctypes.py_object(self.guest(self._follow_memory, False)))
         self._callbacks = torch.library.Library("_obsrt", "DEF")
         self._define_callbacks()
 
@@ -119,9 +119,7 @@ class NativeProbe(Probe):
         self._quick.obsrt_note_capture(change)
 
     def dump_stacks(self, arena: Arena | None) -> None:
-        self._quick.obsrt_dump_stacks(
-            ctypes.c_void_p(arena.stack_buffer_address if arena else None)
-        )
+        self._quick.obsrt_dump_stacks(ctypes.c_void_p(arena.address if arena else None))
 
     def resume_stack_dumper(self) -> None:
         self._quick.obsrt_resume_stack_dumper()

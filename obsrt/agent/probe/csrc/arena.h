@@ -1,129 +1,116 @@
-// Writes to the block of counters that obsrt/record/arena.py maps and describes.
+// Writes to the block that obsrt/record/arena.py maps. The build makes shared_layout.h from
+// obsrt/base/shared_layout.py.
 #pragma once
 
-#include <atomic>
-#include <cstdint>
-#include <cstring>
-#include <mutex>
+#include <algorithm>
 #include <span>
 
 #include "own.h"
+#include "shared_layout.h"
 
 namespace obsrt {
 
-// Guards the arenas and every other table that threads share. Never held around an op or any Python
-// code: a thread that forks, or uses a name for the first time, waits for it with the GIL.
-inline std::mutex shared_mutex;
-
-// A part of an arena that is mapped as it fills. obsrt/record/regions.py does the same.
-class Region {
- public:
-  static constexpr int64_t kChunk = 1 << 20;
-
-  // Null past its end, or if the process has no address space left.
-  char* at(int64_t offset) {
-    const int64_t index = offset / kChunk;
-    if (index >= count_) return nullptr;
-    if (index > 0 && !chunks_[index]) chunks_[index] = after(chunks_[index - 1]);
-    return chunks_[index] ? chunks_[index] + offset % kChunk : nullptr;
-  }
-
-  bool write(int64_t offset, std::string_view text) {
-    while (!text.empty()) {
-      char* to = at(offset);
-      if (!to) return false;
-      const size_t bytes = text.copy(to, kChunk - offset % kChunk);
-      offset += bytes, text.remove_prefix(bytes);
-    }
-    return true;
-  }
-
- private:
-  char* after(char* chunk) const {
-    void* made = is_shared_ ? mremap(chunk, 0, 2 * kChunk, MREMAP_MAYMOVE)
-                            : mmap(nullptr, 2 * kChunk, PROT_READ | PROT_WRITE,
-                                   MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (made == MAP_FAILED) return nullptr;
-    munmap(made, kChunk);
-    return static_cast<char*>(made) + kChunk;
-  }
-
-  int64_t count_, is_shared_;
-  char* chunks_[64];
-};
-
 // It lies over the block itself.
-class Arena {
+class Arena : public shared::Block {
  public:
   // Returns the row's first counter, which with no room is a spare one. `name` is its table and
   // key, in JSON.
-  int64_t append(std::string_view name, int64_t words) {
-    constexpr int64_t kChunkWords = Region::kChunk / 8;
-    std::lock_guard lock(shared_mutex);
-    int64_t first = values_used_;
-    if (first % kChunkWords + words > kChunkWords) first += kChunkWords - first % kChunkWords;
-    const own::String line = own::join("[", first, ",", name, "]\n");
-    if (!values_.at(8 * first) || !keys_.write(keys_used_, line)) {
-      ++*reinterpret_cast<std::atomic<int64_t>*>(values_.at(8 * kDroppedRows));
-      return name.starts_with(R"("ops",)") ? kOtherOps : 0;
-    }
-    values_used_ = first + (words + 7) / 8 * 8;
-    keys_used_ += line.size();
-    return first;
-  }
+  int64_t append(std::string_view name, int64_t words);
 
   template <class Row>
   Row* add_row(std::string_view table, std::string_view key = "") {
-    const int64_t first = append(own::join("\"", table, "\",[", key, "]"), sizeof(Row) / 8);
-    return reinterpret_cast<Row*>(values_.at(8 * first));
+    return static_cast<Row*>(add_row(table, key, sizeof(Row) / 8));
   }
 
-  int64_t round() const { return round_.load(std::memory_order_relaxed); }
-  int64_t turn() const { return turn_.load(std::memory_order_relaxed); }
-  int64_t step() const { return step_.load(std::memory_order_relaxed); }
-  void begin_turn() { turn_.store(turn() + 1, std::memory_order_relaxed); }
-  void end_step() { ++step_, ++round_, ++turn_; }
-
-  static constexpr int kStepSlots = 1024, kStepWords = 104;
-
-  // Each store is a release, so that none is seen before the stamp is cleared.
-  void add_step(std::span<const int64_t> words) {
-    const int64_t index = steps_[0][0]++;
-    std::atomic<int64_t>* slot = steps_[1 + index % kStepSlots];
-    slot[0] = 0;
-    int64_t check = index;
-    for (size_t i = 0; i < kStepWords - 2; ++i) {
-      const int64_t word = i < words.size() ? words[i] : 0;
-      slot[2 + i].store(word, std::memory_order_release);
-      check ^= word;
-    }
-    slot[1].store(check, std::memory_order_release);
-    slot[0].store(index + 1, std::memory_order_release);
+  int64_t round() const { return header.round.load(std::memory_order_relaxed); }
+  int64_t turn() const { return header.turn.load(std::memory_order_relaxed); }
+  int64_t step() const { return header.step.load(std::memory_order_relaxed); }
+  [[gnu::always_inline]] void begin_turn() {
+    header.turn.store(turn() + 1, std::memory_order_relaxed);
   }
+  void end_step() { ++header.step, ++header.round, ++header.turn; }
 
-  struct Trace {
-    std::atomic<int64_t> asked, steps, begun, done, used, dropped;
-  };
-  Trace& trace() { return trace_; }
+  void add_step(std::span<const int64_t> words);
+  void add_event(std::string_view line);  // one thread at a time
 
-  // One thread at a time.
-  void add_event(std::string_view line) {
-    if (!trace_.dropped && events_.write(trace_.used, line)) {
-      trace_.used += line.size();
-    } else {
-      ++trace_.dropped;
-    }
+ private:
+  void* add_row(std::string_view table, std::string_view key, int64_t words);
+};
+
+using Counter = std::atomic<int64_t>;
+using shared::Samples, shared::Seconds;
+
+constexpr int kBuckets = shared::kMaxBuckets;  // the last is +Inf
+
+// For a counter with one writer, which needs no lock.
+[[gnu::always_inline]] inline void bump(Counter& counter, int64_t by = 1) {
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
+  asm("addq %1, %0" : "+m"(counter) : "er"(by));
+#else
+  counter.store(counter.load(std::memory_order_relaxed) + by, std::memory_order_relaxed);
+#endif
+}
+
+inline void add(Counter& shared, int64_t by = 1) {
+  shared.fetch_add(by, std::memory_order_relaxed);
+}
+
+// Finds a duration's bucket with a table and, nearly always, no branch that is hard to predict.
+class Buckets {
+ public:
+  // Upper bounds, followed by zeros.
+  void set(const double seconds[kBuckets]);
+
+  [[gnu::always_inline]] int of(int64_t ns) const {
+    const int bits = std::min(63 - __builtin_clzll(ns | 1), kBits - 1);
+    int bucket = first_[bits].load(std::memory_order_relaxed);
+    bucket += ns > bound(bucket);
+    while (ns > bound(bucket)) [[unlikely]]
+      ++bucket;
+    return bucket;
   }
 
  private:
-  static constexpr int64_t kDroppedRows = 24, kOtherOps = 32;
+  static constexpr int kBits = 32;
+  int64_t bound(int bucket) const { return bounds_[bucket].load(std::memory_order_relaxed); }
 
-  Region keys_, values_, events_;
-  char rest_of_page_[(1 << 16) - 3 * sizeof(Region)];
-  std::atomic<int64_t> keys_used_;
-  std::atomic<int64_t> values_used_, op_cost_, round_, turn_, step_, waiting_since_, unused_;
-  Trace trace_;
-  alignas(128) std::atomic<int64_t> steps_[1 + kStepSlots][kStepWords];
+  std::atomic<uint8_t> first_[kBits] = {};  // the bucket of each power of two
+  std::atomic<int64_t> bounds_[kBuckets] = {};
+};
+
+struct Durations : shared::Durations {
+  [[gnu::always_inline]] void observe_alone(const Buckets& buckets, int64_t elapsed) {
+    bump(counts[buckets.of(elapsed)]);
+    bump(ns, elapsed);
+  }
+
+  void observe(const Buckets& buckets, int64_t elapsed) {
+    add(counts[buckets.of(elapsed)]);
+    add(ns, elapsed);
+  }
+};
+
+struct Tally : shared::Tally {
+  static constexpr int64_t kNoStep = int64_t{1} << 62;
+
+  [[gnu::always_inline]] void count(const Arena& now, int64_t elapsed, int64_t amount = 0) {
+    add(calls);
+    if (elapsed) add(ns, elapsed);
+    if (amount) add(bytes, amount);
+    if (next_turn.load(std::memory_order_relaxed) <= now.turn()) come_back(now);
+  }
+
+  void come_back(const Arena& now) {
+    constexpr auto relaxed = std::memory_order_relaxed;
+    const int64_t turn = now.turn(), round = now.round(), before = next_turn.exchange(turn + 1);
+    if (before > turn) return;
+    if (before) add(repeats);
+    if (!before) first_step.store(kNoStep - now.step(), relaxed);
+    if (next_round.load(relaxed) <= round && next_round.exchange(round + 1) <= round) {
+      add(rounds);
+      last_step.store(now.step(), relaxed);
+    }
+  }
 };
 
 }  // namespace obsrt

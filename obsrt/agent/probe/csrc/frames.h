@@ -1,17 +1,14 @@
 // Reads Python's frames, with neither the GIL nor Python's headers. It needs nothing of torch.
 //
 // While a thread is inside an op its own frames stand still, so they are read in place.
-// obsrt/agent/probe/frames.py has the offsets of each version, and checks them before they are
-// used.
+// obsrt/agent/probe/frames.py has the offsets of each version, and checks them before use.
 #pragma once
 
-#include <sys/uio.h>
-#include <unistd.h>
-
-#include <algorithm>
-#include <cstdint>
+#include <bit>
 #include <cstring>
+#include <memory>
 
+#include "own.h"
 #include "python.h"
 
 namespace obsrt::frames {
@@ -36,32 +33,13 @@ struct InPlace {
   }
 };
 
-// While a layout is checked, copies go through this pipe, which no sandbox denies.
-inline int pipe_ends[2] = {-1, -1};
-
-// Whether other threads' frames can be read.
-inline bool are_copyable = false;
+bool are_copyable();  // other threads' frames
 
 // For memory that may not be there. It reads as zero if so.
 struct ByCopy {
-  static bool copy(void* to, Address from, size_t bytes) {
-    if (pipe_ends[0] >= 0) return copy_through_pipe(static_cast<char*>(to), from, bytes);
-    const iovec local{to, bytes}, remote{reinterpret_cast<void*>(from), bytes};
-    return process_vm_readv(getpid(), &local, 1, &remote, 1, 0) == ssize_t(bytes);
-  }
+  static bool copy(void* to, Address from, size_t bytes);
 
-  static Address read(Address at) {
-    Address word = 0;
-    return copy(&word, at, sizeof word) ? word : 0;
-  }
-
-  static bool copy_through_pipe(char* to, Address from, size_t bytes) {
-    for (ssize_t done; bytes; to += done, from += done, bytes -= done) {
-      done = write(pipe_ends[1], reinterpret_cast<void*>(from), std::min<size_t>(bytes, 4096));
-      if (done <= 0 || ::read(pipe_ends[0], to, done) != done) return false;
-    }
-    return true;
-  }
+  static Address read(Address at);
 };
 
 constexpr Address kTags = 7;  // of a reference, from 3.14
@@ -88,8 +66,7 @@ template <class Memory = InPlace, class Visit>
   return false;
 }
 
-// Calls `visit(code, address of its locals)` for the calling thread's frames, until it returns
-// true.
+// Calls `visit(code, address of its locals)` for this thread's frames, until it returns true.
 template <class Visit>
 void walk_frames(Visit visit) {
   const auto none = reinterpret_cast<Address>(&_Py_NoneStruct);
@@ -100,3 +77,55 @@ void walk_frames(Visit visit) {
 }
 
 }  // namespace obsrt::frames
+
+namespace obsrt {
+
+inline uint64_t mix(uint64_t hash, uint64_t word) {
+  return (std::rotl(hash, 29) ^ word) * 0x9E3779B97F4A7C15;
+}
+
+// Reads any thread's stack as files, functions and lines, while that thread goes on running.
+//
+// Its frames, and the code that they run, can be freed at any moment. So all is read through copies
+// that cannot fault, no reference is taken, and a stack that does not hold together is dropped.
+namespace stacks {
+
+using frames::Address;
+using frames::ByCopy;
+
+struct Code {
+  own::String file, function;  // as JSON
+  own::String lines;           // Python's own table
+  int first_line;
+  uint64_t hash = 0;  // of the two names, and so the same in every process
+
+  // Zero where the instruction has none.
+  int line_at(int64_t offset) const;
+};
+
+struct Frame {
+  Address address, code_address;
+  std::shared_ptr<const Code> code;
+  int64_t offset;  // of its instruction, in bytes
+
+  int line() const { return code->line_at(offset); }
+  Address first_local() const;
+};
+
+// Not for two threads at once.
+class Reader {
+ public:
+  static constexpr size_t kMaxDepth = 2048;
+
+  // Innermost first. Empty if the stack is torn, or deeper than kMaxDepth.
+  const own::Vector<Frame>& read(Address thread);
+
+ private:
+  std::shared_ptr<const Code> describe(Address at, const char* code);
+
+  own::Vector<Frame> stack_;
+  own::Map<uint64_t, std::shared_ptr<const Code>> codes_;
+};
+
+}  // namespace stacks
+}  // namespace obsrt

@@ -1,17 +1,15 @@
-#include "sampler.h"
-
+// The thread that samples the program's stacks by wall time.
 #include <sys/prctl.h>
 
 #include <random>
 
 #include "background.h"
-#include "trace.h"
+#include "timeline.h"
 
-namespace obsrt::sampler {
+namespace obsrt {
 namespace {
 
 using frames::Address;
-using stacks::mix;
 
 // The pause between samples starts short, for a run of few steps, and grows with each.
 constexpr int64_t kFirstPause = 1'000'000, kPauseGrowth = 10'000, kLongestPause = 20'000'000;
@@ -49,9 +47,9 @@ struct Watched {
   bool runs_a_model = false, is_in_step = false, was_forward = false;
 };
 
-class Sampler {
+class Profile {
  public:
-  explicit Sampler(Arena* arena) : arena(arena) {}
+  explicit Profile(Arena* arena) : arena(arena) {}
 
   Arena* const arena;
 
@@ -59,7 +57,7 @@ class Sampler {
   int64_t sample(int64_t elapsed) {
     bool any = false;
     {
-      std::lock_guard lock(shared.mutex);
+      std::lock_guard lock(modules.mutex);
       const bool is_time = (since_commit_ += elapsed) >= kCommitPause;
       if (is_time) since_commit_ = 0;
       at_work_ = 0;
@@ -78,8 +76,8 @@ class Sampler {
         any |= sample(thread, watched, elapsed);
       });
     }
-    if (!session.has_steps && trace::is_due(*arena) && (any || trace::is_on)) {
-      traced_ns_ = trace::is_on ? traced_ns_ + elapsed : 0;
+    if (!session.has_steps && trace::is_due(*arena) && (any || session.is_tracing)) {
+      traced_ns_ = session.is_tracing ? traced_ns_ + elapsed : 0;
       trace::advance(*arena, traced_ns_ / kTracedForAStep);
       traced_ns_ %= kTracedForAStep;
     }
@@ -90,7 +88,7 @@ class Sampler {
   }
 
   void commit_all() {
-    std::lock_guard lock(shared.mutex);
+    std::lock_guard lock(modules.mutex);
     for (auto& [thread, watched] : watched_) commit_if_due(*thread, watched, true);
   }
 
@@ -117,7 +115,7 @@ class Sampler {
     }
     const bool may_wait = activity == kInPython && phase == kOther;
     const int64_t cpu_before = watched_.size() > 1 ? cpu_ns(thread) : 0;
-    const auto& stack = shared.reader.read(thread.python);
+    const auto& stack = modules.reader.read(thread.python);
     // It has no core just now, and has had little of one, while another thread runs ops.
     const bool is_idle = 2 * (cpu_before - std::exchange(watched.cpu_ns, cpu_before)) < ns;
     if (may_wait && at_work_ > watched.is_at_work && is_idle && cpu_ns(thread) == cpu_before)
@@ -130,7 +128,7 @@ class Sampler {
 
     chain_.clear();
     for (const stacks::Frame& frame : stack) {
-      if (frame.code_address == module_call) chain_.push_back(frame.first_local());
+      if (frame.code_address == modules.call) chain_.push_back(frame.first_local());
     }
     const bool may_be_forward = phase == kOther || phase == kOptimizer;
     const bool is_forward = may_be_forward && !chain_.empty();
@@ -151,9 +149,9 @@ class Sampler {
       Pending::InModule& in = pending.modules[chain_[0]];
       in.chain = chain_;
       in.ns += ns;
-      if (!is_in_step && !shared.module_at(chain_[0]))
+      if (!is_in_step && !modules.at(chain_[0]))
         thread.takes_detour = thread.has_unnamed_module = true;
-      if (is_in_step && !shared.module_at(chain_.back())) thread.has_unnamed_module = true;
+      if (is_in_step && !modules.at(chain_.back())) thread.has_unnamed_module = true;
     }
     if (is_in_step && may_wait) bump(thread.waits[activity == kInThreads]);
     if (is_in_step && may_be_forward)
@@ -166,11 +164,8 @@ class Sampler {
     return true;
   }
 
-  static int64_t cpu_ns(const Thread& thread) {
-    timespec used = {};
-    clock_gettime(~clockid_t(thread.id) * 8 + 6, &used);  // as the kernel names a thread's clock
-    return used.tv_sec * 1'000'000'000 + used.tv_nsec;
-  }
+  // As the kernel names a thread's clock.
+  static int64_t cpu_ns(const Thread& thread) { return ns_on(~clockid_t(thread.id) * 8 + 6); }
 
   void add_time(Phase phase, Activity activity, int64_t ns) {
     Seconds*& row = times_[phase][activity];
@@ -228,15 +223,14 @@ class Sampler {
       pending.nodes[phase].clear();
     }
     for (const auto& [_, in] : pending.modules) {
-      const auto named =
-          std::ranges::find_if(in.chain, [](Address x) { return shared.module_at(x); });
-      if (named != in.chain.end()) add(*shared.module_at(*named), kForward, in_step, in.ns);
+      const auto named = std::ranges::find_if(in.chain, [](Address x) { return modules.at(x); });
+      if (named != in.chain.end()) add(*modules.at(*named), kForward, in_step, in.ns);
     }
-    if (pending.backward_ns > 0 && shared.backward_ns) {
+    if (pending.backward_ns > 0 && modules.backward_ns) {
       double whole = 0;
-      for (const auto& [_, module] : shared.by_name) whole += module.backward_ns;
-      whole = std::max(whole, shared.backward_ns);
-      for (auto& [_, module] : shared.by_name)
+      for (const auto& [_, module] : modules.by_name) whole += module.backward_ns;
+      whole = std::max(whole, modules.backward_ns);
+      for (auto& [_, module] : modules.by_name)
         add(module, kBackward, in_step, pending.backward_ns * module.backward_ns / whole);
     }
     pending.modules.clear();
@@ -260,73 +254,35 @@ class Sampler {
   bool had_steps_ = false;
 };
 
-void run();
+class Sampler final : public Background {
+ public:
+  Sampler() : Background("obsrt-sampler") {}
 
-struct Control {
-  std::mutex mutex;  // for starting and stopping; taken before the others
-  std::optional<Sampler> sampler;
-  Background thread{"obsrt-sampler", run};
-};
+ private:
+  void begin() override { profile_.emplace(arena_); }
+  void finish() override { profile_->commit_all(), profile_.reset(); }
+  void forget_parent() override { profile_->forget(); }
 
-Control& control = *new Control;
-Relaxed<bool> is_running;
-
-void run() {
-  int64_t last = steady_ns(), pause = kFirstPause;
-  std::minstd_rand random(last);
-  prctl(PR_SET_TIMERSLACK, 1);  // or the kernel wakes it together with a program that sleeps
-  while (control.thread.sleep(pause)) {
-    timespec before, after;
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &before);
-    const int64_t now = steady_ns();
-    // A process that was stopped has not spent that time where it stands.
-    pause = control.sampler->sample(std::min(now - std::exchange(last, now), 10 * pause));
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &after);
-    const int64_t busy =
-        (after.tv_sec - before.tv_sec) * 1'000'000'000 + after.tv_nsec - before.tv_nsec;
-    // Uneven, so that the samples cannot keep time with a loop.
-    pause = std::max(pause, busy * kPauseForEachBusyNs) *
-            std::uniform_real_distribution(0.5, 1.5)(random);
+  void run() override {
+    int64_t last = steady_ns(), pause = kFirstPause;
+    std::minstd_rand random(last);
+    prctl(PR_SET_TIMERSLACK, 1);  // or the kernel wakes it together with a program that sleeps
+    while (sleep(pause)) {
+      const int64_t before = ns_on(CLOCK_THREAD_CPUTIME_ID), now = steady_ns();
+      // A process that was stopped has not spent that time where it stands.
+      pause = profile_->sample(std::min(now - std::exchange(last, now), 10 * pause));
+      const int64_t busy = ns_on(CLOCK_THREAD_CPUTIME_ID) - before;
+      // Uneven, so that the samples cannot keep time with a loop.
+      pause = std::max(pause, busy * kPauseForEachBusyNs) *
+              std::uniform_real_distribution(0.5, 1.5)(random);
+    }
   }
-}
 
-void end_thread() {
-  control.thread.stop();
-  is_running = false;
-}
+  std::optional<Profile> profile_;
+};
 
 }  // namespace
 
-void start() {
-  if (is_running) return;
-  std::lock_guard lock(control.mutex);
-  Arena* arena = session.arena;
-  if (!arena) return;
-  if (!control.sampler) control.sampler.emplace(arena);
-  if (!(is_running = control.thread.start())) session.anatomy = Anatomy::kOff;
-}
+Background& sampler = *new Sampler;
 
-void stop() {
-  std::lock_guard lock(control.mutex);
-  end_thread();
-  if (control.sampler) control.sampler->commit_all();
-  control.sampler.reset();
-}
-
-void hold() {
-  control.mutex.lock();
-  end_thread();
-  shared.mutex.lock();
-}
-
-void forget() {
-  if (control.sampler) control.sampler->forget();
-}
-
-void let_go() {
-  shared.mutex.unlock();
-  control.mutex.unlock();
-  Thread::for_each([](Thread& each) { each.takes_detour = true; });
-}
-
-}  // namespace obsrt::sampler
+}  // namespace obsrt

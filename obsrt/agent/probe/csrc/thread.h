@@ -1,4 +1,4 @@
-// The running session, and what the probe keeps for each thread.
+// What the probe keeps for each thread.
 #pragma once
 
 #include <c10/core/StorageImpl.h>
@@ -7,56 +7,11 @@
 
 #include <array>
 
-#include "clock.h"
 #include "frames.h"
 #include "labels.h"
-#include "relaxed.h"
-#include "rows.h"
+#include "session.h"
 
 namespace obsrt {
-
-enum class Anatomy { kOff, kOn, kFull };  // the setting
-
-// As in obsrt/record/keys.py.
-enum Phase { kData, kForward, kBackward, kOptimizer, kOther, kPhases };
-enum Activity {
-  kInOps,
-  kInCopies,
-  kInSyncs,
-  kInCollectives,
-  kInLoader,
-  kInGc,
-  kInCompiler,
-  kInPython,
-  kInThreads,
-  kInObsrt,
-  kActivities
-};
-constexpr const char* kPhaseNames[] = {"data", "forward", "backward", "optimizer", "other"};
-constexpr const char* kActivityNames[] = {"ops", "copies",  "syncs",  "collectives", "loader",
-                                          "gc",  "compile", "python", "threads",     "obsrt"};
-
-// Together, since every op reads all of it, and a real model's ops evict it in between.
-struct alignas(64) Session {
-  std::atomic<Arena*> arena = nullptr;  // null while none runs
-  Clock clock;
-  // A CPU op that takes longer gets its source line looked up, from the first copy between devices
-  // on or while its threads are too many. So a healthy program with no accelerator pays nothing.
-  Counter slow_ns = INT64_MAX;
-  Buckets buckets, step_buckets;
-  Relaxed<Anatomy> anatomy;
-  Relaxed<bool> has_steps, has_copied;
-  Relaxed<bool> inspects;         // each op, through inspect.h
-  Relaxed<int> harmless_threads;  // a number that the cores are known to bear
-};
-
-inline Session session;
-
-inline bool is_active() { return session.arena.load(std::memory_order_relaxed); }
-[[gnu::always_inline]] inline int64_t ticks() { return session.clock.ticks(); }
-[[gnu::always_inline]] inline int64_t ns_since(int64_t start) {
-  return session.clock.ns_since(start);
-}
 
 // What a thread has done. Up to kRecorded, in the order of `Steps` in obsrt/record/history.py.
 // kNestedNs is the part of kOpNs that is in another time too.
@@ -77,6 +32,7 @@ enum Total {
   kTotals
 };
 using Totals = std::array<int64_t, kTotals>;
+Totals since(const Totals& before, Totals now);
 
 // The rows of one kind of copy or sync from one stack. Those that do not apply are null.
 struct Location {
@@ -96,7 +52,7 @@ struct Download {
   int64_t round;
 };
 
-// A non_blocking download; see early.h.
+// A non_blocking download; see `early` in watch.h.
 struct Unfinished {
   WeakStorage storage;
   const char *begin, *end;
@@ -174,7 +130,7 @@ class alignas(64) Thread {
   c10::impl::PODLocalDispatchKeySet* keys = nullptr;
   Relaxed<Operator*> running;  // the op that the program called
   Relaxed<bool> takes_detour;  // its ops, through detail.h
-  bool checks_reads = false;   // its CPU ops, through early.h
+  bool checks_reads = false;   // its CPU ops, through `early`
   bool has_worked = false;     // on an accelerator, since its last copy or sync
   Relaxed<uint8_t> next_recent;
   Counter totals[kTotals] = {};
@@ -183,7 +139,8 @@ class alignas(64) Thread {
   Relaxed<const Operator*> recent[kRecent];  // a ring of the last that have ended
 
   Rows rows;
-  ska::flat_hash_map<c10::OperatorHandle, Operator*> operators;
+  ska::flat_hash_map<const c10::OperatorName*, Operator*>
+      operators;  // as the dispatcher holds them
   uint64_t operators_epoch = 0;
 
   ska::flat_hash_map<const void*, Upload> uploads;
@@ -191,8 +148,7 @@ class alignas(64) Thread {
   std::vector<Unfinished> unfinished;
   int64_t reads_to_check = 0;
 
-  // What the sampler reads, and its counts: in `other` and `optimizer`, outside a module and in
-  // one.
+  // What the sampler reads, and its counts: in `other` and `optimizer`, outside a module or in.
   Relaxed<frames::Address> python;
   Relaxed<int64_t> steps, backward_ns;  // the latter of the steps that have ended
   Relaxed<bool> is_in_step, has_unnamed_module;
@@ -234,58 +190,12 @@ class alignas(64) Thread {
   // Null until `cell` has made it, and for kOpSlots. In place, which saves the usual op a load.
   Durations* on_cpu(int op) const { return on_cpu_[op]; }
 
-  [[gnu::cold, gnu::noinline]] void count_error(int op, int device) {
-    Counter*& row = rows.errors[op * kDeviceSlots + device];
-    if (!row) row = arena->add_row<Counter>("op_errors", key(op, device));
-    bump(*row);
-  }
+  [[gnu::cold]] void count_error(int op, int device);
+  void add_overhead(int64_t ns);
+  Totals read_totals() const;
+  Totals pass_on();  // what it has done since the last call
 
-  void add_overhead(int64_t ns) {
-    if (!rows.overhead) rows.overhead = arena->add_row<Seconds>("overhead");
-    bump(rows.overhead->ns, ns);
-  }
-
-  // What it has done since the last call.
-  Totals pass_on() {
-    Totals since;
-    for (int i = 0; i < kTotals; ++i) {
-      const int64_t now = totals[i].load(std::memory_order_relaxed);
-      since[i] = now - std::exchange(passed_on[i], now);
-    }
-    return since;
-  }
-
-  static Thread* claim() {
-    for (Thread* each = first_.load(); each; each = each->next_) {
-      if (!each->taken_.exchange(true)) return each;
-    }
-    auto* made = new Thread;
-    made->next_ = first_.load();
-    while (!first_.compare_exchange_weak(made->next_, made)) {
-    }
-    return made;
-  }
-
-  void release() {
-    python = 0;
-    taken_.store(false);
-  }
-
-  // As at the start of a thread, a session or a forked child.
-  void begin_afresh() {
-    python = frames::this_thread();
-    steps = open_steps = 0;
-    is_in_step = is_marked = false;
-    for (auto& each : recent) each = nullptr;
-    phase = kOther;
-    activity = kInPython;
-    timeline.scopes.clear();
-    std::memset(timeline.ns, 0, sizeof timeline.ns);
-    detail = {.affordable_at = detail.affordable_at, .steps = detail.steps};
-    takes_detour = true;
-    has_worked = false;
-    forget_downloads();
-  }
+  void begin_afresh();  // as at the start of a thread, a session or a forked child
 
   void forget_downloads() {
     unfinished.clear();
@@ -304,54 +214,19 @@ class alignas(64) Thread {
     if (running) bump(totals[kNestedNs], ns);
   }
 
-  Totals read_totals() const {
-    Totals now;
-    for (int i = 0; i < kTotals; ++i) now[i] = totals[i].load(std::memory_order_relaxed);
-    return now;
-  }
-
   template <class Visit>
   static void for_each(Visit visit) {
-    for (Thread* each = first_.load(); each; each = each->next_) visit(*each);
+    for (Thread* each = session.threads.load(); each; each = each->next_) visit(*each);
   }
 
  private:
-  static std::string key(int op, int device) {
-    return std::string("\"") + op_names.name(op) + "\",\"" + device_names.name(device) + '"';
-  }
-
-  [[gnu::cold, gnu::noinline]] bool renew() {
-    {
-      std::lock_guard lock(shared_mutex);  // so that the arena cannot be unmapped in between
-      if (!is_active()) return false;
-      arena = session.arena.load();
-    }
-    rows = {};
-    uploads.clear();
-    download.reset();
-    std::fill(std::begin(on_cpu_), std::end(on_cpu_), nullptr);
-    until_sample = backward_ns = 0;
-    detail.affordable_at = detail.steps = 0;
-    for (auto& each : timeline.splits) {
-      for (Timeline::Split& split : each) split.lately[0] = split.lately[1] = 0;
-    }
-    timeline.waits.lately[0] = timeline.waits.lately[1] = 0;
-    begin_afresh();
-    return arena;
-  }
-
-  [[gnu::cold, gnu::noinline]] Durations& add_cell(int op, int device) {
-    rows.ops[device].resize(kOpSlots);
-    Durations* made = rows.ops[device][op] = arena->add_row<Durations>("ops", key(op, device));
-    if (device == kCpuSlot) on_cpu_[op] = made;
-    if (device != kCpuSlot) note_device(device);
-    return *made;
-  }
+  friend Thread& adopt_thread();
+  [[gnu::cold]] bool renew();
+  [[gnu::cold]] Durations& add_cell(int op, int device);
 
   Durations* on_cpu_[kOpSlots + 1] = {};
   std::atomic<bool> taken_ = true;
   Thread* next_ = nullptr;
-  static inline std::atomic<Thread*> first_ = nullptr;
 };
 
 // Read with one instruction rather than a call. It takes 8 bytes of what glibc sets aside for this.

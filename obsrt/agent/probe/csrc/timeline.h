@@ -1,159 +1,109 @@
+// Where a thread's time goes: to which module, phase and activity, and in a trace to which event.
+#pragma once
+
+#include "thread.h"
+
+namespace obsrt {
+
+struct Module {
+  std::string name, chain;   // as JSON: its path and kind, and the paths from its model down to it
+  Seconds* rows[2][2] = {};  // by phase and by whether it is in a step
+  double backward_ns = 0;    // in the latest detailed steps
+};
+
+// What the sampler, detailed steps and traces share. Only under its mutex.
+struct Modules {
+  std::mutex mutex;
+  stacks::Reader reader;
+  // A module is never freed, since a backward pass may outlast its session.
+  std::unordered_map<std::string, Module> by_name;
+  ska::flat_hash_map<frames::Address, Module*> by_address;
+  ska::flat_hash_map<uint64_t, Module*> by_node;  // of autograd's graph
+  double backward_ns = 0;                         // what the modules' are shares of
+  uint64_t turns = 0;                             // moves on with each node and pass
+  std::vector<std::string> own_directories;       // torch's and obsrt's, as JSON's beginnings
+  int64_t steps_to_trace = 0;
+  // The code of `Module._wrapped_call_impl`, whose first local is the module that is being called.
+  // It is set once, and needs no lock.
+  frames::Address call = 0;
+
+  void begin_afresh();  // for a new session; takes the mutex itself
+
+  Module* at(frames::Address address) const {
+    const auto found = by_address.find(address);
+    return found == by_address.end() ? nullptr : found->second;
+  }
+};
+
+extern Modules& modules;
+
+inline const char* json(bool value) { return value ? "true" : "false"; }
+
+Seconds* add_time_row(Arena& arena, int phase, int activity, bool in_step);
+
+// Writes the events of the steps that the hub has asked for. `TraceEvent` in obsrt/record/arena.py
+// describes them.
+namespace trace {
+
+bool is_due(Arena& arena);
+
+// Between steps, of which `ended` have just ended. Begins, counts down or ends a trace.
+[[gnu::cold]] void advance(Arena& arena, int ended);
+
+// Of something on this thread that began at the tick `start`, and ended at `end`.
+[[gnu::cold]] void write(Thread& thread, std::string_view kind, std::string_view name,
+                         int64_t start, const Module* module, int64_t end = ticks());
+
+// For a part of the op that is running, or for something between ops.
+[[gnu::always_inline]] inline void note(Thread& thread, Activity kind, int64_t start,
+                                        int64_t end = 0) {
+  if (!session.is_tracing) [[likely]]
+    return;
+  const Operator* op = thread.running;
+  write(thread, kActivityNames[kind], op && kind != kInObsrt ? op->name : kActivityNames[kind],
+        start, op ? thread.detail.last_module : nullptr, end ? end : ticks());
+}
+
+}  // namespace trace
+
 // Divides a thread's time, exactly, by phase and by activity.
 //
 // The hooks mark the loader, the backward pass and the optimizer. Nothing marks the forward pass,
 // so it is taken out of `other` and `optimizer` (which may call a closure) by the sampler's counts.
-#pragma once
-
-#include "trace.h"
-
-namespace obsrt::timeline {
-
-inline int64_t besides_ops(const Totals& totals) {
-  return totals[kCopyNs] + totals[kSyncNs] + totals[kCollectiveNs] + totals[kGcNs] +
-         totals[kCompileNs] + totals[kObsrtNs];
-}
-
-inline Totals since(const Totals& before, Totals now) {
-  for (int i = 0; i < kTotals; ++i) now[i] -= before[i];
-  return now;
-}
+namespace timeline {
 
 // Books the time since the last call to the thread's phase.
-inline void settle(Thread& thread) {
-  Timeline& line = thread.timeline;
-  const int64_t now = ticks(),
-                elapsed = session.clock.to_ns(now - std::exchange(line.settled_at, now));
-  const Totals totals = thread.read_totals(),
-               new_ones = since(std::exchange(line.settled, totals), totals);
-  if (!thread.is_in_step) return;
-  const int64_t in_ops = std::max<int64_t>(new_ones[kOpNs] - new_ones[kNestedNs], 0);
-  // The threads of several devices can be busy for longer than their caller has waited.
-  const int64_t busy = in_ops + besides_ops(new_ones);
-  const double scale = busy > elapsed ? double(elapsed) / busy : 1;
-  int64_t* ns = line.ns[thread.phase];
-  ns[kInOps] += in_ops * scale;
-  ns[kInCopies] += new_ones[kCopyNs] * scale;
-  ns[kInSyncs] += new_ones[kSyncNs] * scale;
-  ns[kInCollectives] += new_ones[kCollectiveNs] * scale;
-  ns[kInGc] += new_ones[kGcNs] * scale;
-  ns[kInCompiler] += new_ones[kCompileNs] * scale;
-  line.ns[kOther][kInObsrt] += new_ones[kObsrtNs] * scale;
-  ns[thread.phase == kData ? kInLoader : kInPython] += std::max<int64_t>(elapsed - busy, 0);
-}
-
-inline void switch_to(Thread& thread, Phase phase) {
-  settle(thread);
-  const int64_t start = std::exchange(thread.timeline.phase_start, thread.timeline.settled_at);
-  if (trace::is_on && thread.phase != kOther)
-    trace::write(thread, "phase", kPhaseNames[thread.phase], start, nullptr);
-  thread.phase = phase;
-}
-
-// The step's own samples decide. Those of the steps before count as half of one, for a step that is
-// too short to have any.
-inline double share_of_second(Timeline::Split& split, const Counter (&samples)[2],
-                              double at_first) {
-  constexpr double kRemembered = 500;
-  double own[2];
-  for (int i = 0; i < 2; ++i) {
-    const int64_t now = samples[i].load(std::memory_order_relaxed);
-    own[i] = now - std::exchange(split.seen[i], now);
-  }
-  const double earlier = split.lately[0] + split.lately[1];
-  const double usual = earlier ? split.lately[1] / earlier : at_first;
-  const double kept = earlier > kRemembered ? kRemembered / earlier : 1;
-  for (int i = 0; i < 2; ++i) split.lately[i] = split.lately[i] * kept + own[i];
-  return (own[1] + usual / 2) / (own[0] + own[1] + 0.5);
-}
+void settle(Thread& thread);
+void switch_to(Thread& thread, Phase phase);
 
 // Moves the step's times to `words`, and adds them to the session's.
-inline void close_step(Thread& thread, int64_t (&words)[kPhases][kActivities]) {
-  Timeline& line = thread.timeline;
-  if (thread.waits[1].load(std::memory_order_relaxed)) {
-    int64_t* ns = line.ns[kOther];
-    ns[kInPython] -= ns[kInThreads] = ns[kInPython] * share_of_second(line.waits, thread.waits, 0);
-  }
-  for (const Phase phase : {kOther, kOptimizer}) {
-    for (int activity = 0, which = phase == kOptimizer; activity < kInObsrt; ++activity) {
-      int64_t& ns = line.ns[phase][activity];
-      if (!ns) continue;
-      const double at_first = phase == kOther && activity == kInOps;
-      const int64_t forward = ns * share_of_second(line.splits[which][activity],
-                                                   thread.samples[which][activity], at_first);
-      line.ns[kForward][activity] += forward;
-      ns -= forward;
-    }
-  }
-  for (int phase = 0; phase < kPhases; ++phase) {
-    for (int activity = 0; activity < kActivities; ++activity) {
-      const int64_t ns = words[phase][activity] = std::exchange(line.ns[phase][activity], 0);
-      if (!ns) continue;
-      if (phase == kBackward) thread.backward_ns = thread.backward_ns + ns;
-      Seconds*& row = thread.rows.times[phase][activity];
-      if (!row) row = add_time_row(*thread.arena, phase, activity, true);
-      bump(row->ns, ns);
-    }
-  }
-}
+void close_step(Thread& thread, int64_t (&words)[kPhases][kActivities]);
 
 // For a collective, a collection, the compiler or obsrt, inside which anything else may happen.
 // `in_op` says that an op's clock is running.
-inline void enter(Thread& thread, Activity activity, bool in_op) {
-  thread.timeline.scopes.push_back({ticks(), thread.read_totals(), thread.activity, in_op});
-  thread.activity = activity;
-}
-
-inline void enter(Thread& thread, Activity activity) { enter(thread, activity, thread.running); }
-
-inline void leave(Thread& thread, Activity activity) {
-  constexpr int64_t kWorthASpan = 100'000;  // of obsrt's own, in a trace
-  auto& scopes = thread.timeline.scopes;
-  if (scopes.empty() || thread.activity != activity) return;  // the session began inside it
-  const Timeline::Scope scope = scopes.back();
-  scopes.pop_back();
-  const Totals inner = since(scope.totals, thread.read_totals());
-  const int64_t nested = std::min(inner[kNestedNs], inner[kOpNs]);
-  const int64_t own =
-      std::max<int64_t>(ns_since(scope.start) - besides_ops(inner) - (inner[kOpNs] - nested), 0);
-  bump(thread.totals[activity == kInGc         ? kGcNs
-                     : activity == kInCompiler ? kCompileNs
-                     : activity == kInObsrt    ? kObsrtNs
-                                               : kCollectiveNs],
-       own);
-  // The compiler stands in for an op while it runs, but its time is in no op's.
-  bump(thread.totals[kNestedNs], scope.in_op ? own : nested - inner[kNestedNs]);
-  if (activity == kInObsrt && thread.is_current()) thread.add_overhead(own);
-  thread.activity = scope.outer;
-  if (activity != kInObsrt || own > kWorthASpan) trace::note(thread, activity, scope.start);
-}
-
-// Around obsrt's own work, which is on no line of the program's.
-class Own {
- public:
-  explicit Own(Thread& thread, bool in_op = false)
-      : thread_(thread.activity == kInObsrt ? nullptr : &thread) {
-    if (thread_) enter(thread, kInObsrt, in_op);
-  }
-  ~Own() {
-    if (thread_) leave(*thread_, kInObsrt);
-  }
-  Own(const Own&) = delete;
-
- private:
-  Thread* const thread_;
-};
+void enter(Thread& thread, Activity activity, bool in_op);
+void leave(Thread& thread, Activity activity);
 
 class Doing {
  public:
-  Doing(Thread& thread, Activity activity) : thread_(thread), activity_(activity) {
-    enter(thread, activity);
+  Doing(Thread& thread, Activity activity, bool in_op) : thread_(thread), activity_(activity) {
+    if (is_entered_) enter(thread, activity, in_op);
   }
-  ~Doing() { leave(thread_, activity_); }
+  ~Doing() {
+    if (is_entered_) leave(thread_, activity_);
+  }
   Doing(const Doing&) = delete;
 
  private:
   Thread& thread_;
   const Activity activity_;
+  const bool is_entered_ = activity_ != kInObsrt || thread_.activity != kInObsrt;
 };
 
-}  // namespace obsrt::timeline
+// Around obsrt's own work, which is on no line of the program's.
+struct Own : Doing {
+  explicit Own(Thread& thread, bool in_op = false) : Doing(thread, kInObsrt, in_op) {}
+};
+
+}  // namespace timeline
+}  // namespace obsrt

@@ -2,8 +2,6 @@
 //
 // It is not a Python handler, which the program could see, and which would never run in a process
 // that is stuck in a collective. A program's own handler simply replaces it.
-#pragma once
-
 #include <signal.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -12,24 +10,28 @@
 #include <cstddef>
 #include <cstring>
 
-namespace obsrt::termination {
+#include "python.h"
+
+namespace {
 
 constexpr int kWaitSeconds = 10;
 
-inline sockaddr_un hub = {AF_UNIX, {}};
-inline socklen_t hub_length = 0;
-inline pid_t leader = 0;
+struct {
+  sockaddr_un address = {AF_UNIX, {}};
+  socklen_t length = 0;
+  pid_t leader = 0;  // the process that tells it
+} hub;
 
 // Calls only what is safe in a signal handler. obsrt/hub/link/wire.py describes the message.
-inline void tell_hub_and_die(int) {
-  if (getpid() == leader) {
+void tell_hub_and_die(int) {
+  if (getpid() == hub.leader) {
     constexpr char kMessage[] = R"({"do": "die", "rank": "", "parent": 0})";
     const timeval wait{kWaitSeconds, 0};
     const int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     setsockopt(connection, SOL_SOCKET, SO_SNDTIMEO, &wait, sizeof wait);
     setsockopt(connection, SOL_SOCKET, SO_RCVTIMEO, &wait, sizeof wait);
     char answer;
-    if (connect(connection, reinterpret_cast<sockaddr*>(&hub), hub_length) == 0 &&
+    if (connect(connection, reinterpret_cast<sockaddr*>(&hub.address), hub.length) == 0 &&
         send(connection, kMessage, sizeof kMessage - 1, MSG_NOSIGNAL) > 0) {
       recv(connection, &answer, 1, 0);
     }
@@ -38,7 +40,10 @@ inline void tell_hub_and_die(int) {
   raise(SIGTERM);
 }
 
-inline void hold_for(const char* address) {
+}  // namespace
+
+// Tells the hub at this address of a SIGTERM before it takes effect. Null undoes that.
+OBSRT_EXPORT void obsrt_hold_sigterm(const char* address) {
   struct sigaction action;
   sigaction(SIGTERM, nullptr, &action);
   if (action.sa_handler == tell_hub_and_die) {
@@ -46,13 +51,11 @@ inline void hold_for(const char* address) {
   }
   // Process 1 ignores a signal that it does not handle, and has to go on doing so.
   if (!address || action.sa_handler != SIG_DFL || getpid() == 1) return;
-  std::strncpy(hub.sun_path + 1, address, sizeof hub.sun_path - 2);
-  hub_length = offsetof(sockaddr_un, sun_path) + 1 + std::strlen(hub.sun_path + 1);
-  leader = getpid();
+  std::strncpy(hub.address.sun_path + 1, address, sizeof hub.address.sun_path - 2);
+  hub.length = offsetof(sockaddr_un, sun_path) + 1 + std::strlen(hub.address.sun_path + 1);
+  hub.leader = getpid();
   action = {};
   action.sa_handler = tell_hub_and_die;
   sigfillset(&action.sa_mask);
   sigaction(SIGTERM, &action, nullptr);
 }
-
-}  // namespace obsrt::termination

@@ -1,46 +1,98 @@
 // The marks of steps and phases, and the record of each step. The hooks call these as built-in
 // functions, since they run cold, where each line of Python costs microseconds.
-#pragma once
+#include <sys/syscall.h>
+#include <unistd.h>
 
-#include <time.h>
+#include <sstream>
 
+#include "background.h"
 #include "detail.h"
+#include "guest.h"
 #include "inspect.h"
+#include "levels.h"
+#include "timeline.h"
+
+namespace obsrt::guest {
+namespace {
+
+class Postponed {
+ public:
+  // Takes the exception that is set.
+  Postponed() { PyErr_Fetch(&type_, &value_, &traceback_); }
+
+  static void raise_later(Postponed* it) {
+    if (!it) return;
+    if (syscall(SYS_gettid) == getpid() && !Py_AddPendingCall(raise, it)) return;
+    // Another thread has sent it, and such an exception is only a class.
+    PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), it->type_);
+    for (PyObject* each : {it->type_, it->value_, it->traceback_}) Py_DecRef(each);
+    delete it;
+  }
+
+ private:
+  static int raise(void* self) {
+    const std::unique_ptr<Postponed> it(static_cast<Postponed*>(self));
+    PyErr_Restore(it->type_, it->value_, it->traceback_);
+    return -1;
+  }
+
+  PyObject *type_, *value_, *traceback_;
+};
+
+}  // namespace
+
+PyObject* call(PyObject* self, PyObject* arguments, PyObject* keywords) {
+  Postponed* before = Py_MakePendingCalls() ? new Postponed : nullptr;
+  Thread& thread = this_thread();
+  const timeline::Own ours(thread, thread.running);
+  PyObject* result = PyObject_Call(PyTuple_GetItem(self, 0), arguments, keywords);
+  Postponed* during = result ? nullptr : new Postponed;
+  if (!result || python::is_none(result)) {
+    Py_DecRef(result);
+    Py_IncRef(result = PyTuple_GetItem(self, 1));
+  }
+  Postponed::raise_later(before);
+  Postponed::raise_later(during);
+  return result;
+}
+
+}  // namespace obsrt::guest
 
 namespace obsrt::steps {
+namespace {
 
-// `PhaseTimer.mark` in obsrt/agent/events/phase_time.py.
-inline PyObject* mark_on_device = nullptr;
-
-// `Inspector.stepped` in obsrt/agent/probe/inspecting.py, and whether it asks to hear of each step.
-inline PyObject* tell_of_memory = nullptr;
-inline Relaxed<bool> follows_memory;
+constexpr std::string_view kCompiler = "torch.compile";
 
 // Both are called through guest.h, and so never raise.
-inline void follow_memory(const levels::Step& step) {
-  if (!follows_memory && !step.rising_over) return;
-  PyObject* result = PyObject_CallFunction(tell_of_memory, "Liii", step.words, step.used,
+struct {
+  PyObject* mark_on_device;  // `PhaseTimer.mark` in obsrt/agent/events/phase_time.py
+  PyObject* tell_of_memory;  // `Inspector.stepped` in obsrt/agent/probe/inspecting.py
+} hooks;
+
+void follow_memory(const levels::Step& step) {
+  if (!session.follows_memory && !step.rising_over) return;
+  PyObject* result = PyObject_CallFunction(hooks.tell_of_memory, "Liii", step.words, step.used,
                                            step.rising, int(step.rising_over));
-  follows_memory = result && PyLong_AsLong(result);
+  session.follows_memory = result && PyLong_AsLong(result);
   Py_DecRef(result);
 }
 
 // Tells Python that a phase has ended, or with -1 that a step begins.
-inline void mark(Thread& thread, int phase, bool ends_step = false) {
+void mark(Thread& thread, int phase, bool ends_step = false) {
   Detail& detail = thread.detail;
   const bool is_due = detail::count_mark(detail);
   detail.was_in_module = false;
   if (is_due)
-    Py_DecRef(PyObject_CallFunction(mark_on_device, "iii", phase, detail.device, ends_step));
+    Py_DecRef(PyObject_CallFunction(hooks.mark_on_device, "iii", phase, detail.device, ends_step));
 }
 
-inline void enter_phase(Thread& thread, Phase phase) {
+void enter_phase(Thread& thread, Phase phase) {
   const Phase ended = detail::phase_on_device(thread);
   timeline::switch_to(thread, phase);
   mark(thread, ended);
 }
 
-inline void open_step(Thread& thread) {
+void open_step(Thread& thread) {
   timeline::settle(thread);
   thread.timeline.step_start = thread.timeline.settled_at;
   thread.is_in_step = session.has_steps = true;
@@ -53,7 +105,7 @@ inline void open_step(Thread& thread) {
 }
 
 // Steps that overlap, as those of asyncio's tasks do, share what the thread did meanwhile.
-inline PyObject* begin(PyObject*, PyObject*) {
+PyObject* begin(PyObject*, PyObject*) {
   Thread& thread = this_thread();
   if (!thread.join_session() || thread.open_steps++ || thread.is_worker) return python::none();
   thread.pass_on();
@@ -64,19 +116,14 @@ inline PyObject* begin(PyObject*, PyObject*) {
   return python::none();
 }
 
-inline void record(Thread& thread, int64_t ns, const Totals& since, const levels::Step& memory) {
+void record(Thread& thread, int64_t ns, const Totals& since, const levels::Step& memory) {
   Rows& rows = thread.rows;
   if (!rows.steps) rows.steps = thread.arena->add_row<Durations>("steps");
   rows.steps->observe_alone(session.step_buckets, ns);
-  timespec now;
-  clock_gettime(CLOCK_REALTIME, &now);
   struct {
     int64_t head[6], totals[kRecorded], times[kPhases][kActivities], memory[levels::kWords];
-  } words{{thread.id, thread.steps + 1, now.tv_sec * 1'000'000'000 + now.tv_nsec, ns, 1, ns},
-          {},
-          {},
-          {}};
-  static_assert(sizeof words / 8 <= Arena::kStepWords - 2);
+  } words{{thread.id, thread.steps + 1, ns_on(CLOCK_REALTIME), ns, 1, ns}, {}, {}, {}};
+  static_assert(sizeof words / 8 <= shared::kStepWords);
   std::copy_n(since.begin(), kRecorded, words.totals);
   std::copy_n(memory.words, memory.used, words.memory);
   if (session.anatomy != Anatomy::kOff) timeline::close_step(thread, words.times);
@@ -84,7 +131,7 @@ inline void record(Thread& thread, int64_t ns, const Totals& since, const levels
 }
 
 // `seconds` is None for a step with no beginning.
-inline void close_step(Thread& thread, PyObject* seconds) {
+void close_step(Thread& thread, PyObject* seconds) {
   thread.arena->end_step();
   timeline::settle(thread);
   const timeline::Own ours(thread);
@@ -96,7 +143,7 @@ inline void close_step(Thread& thread, PyObject* seconds) {
   const levels::Step memory = levels::end_step(thread);
   if (!python::is_none(seconds)) record(thread, PyFloat_AsDouble(seconds) * 1e9, since, memory);
   thread.steps = thread.steps + 1;
-  if (trace::is_on) {
+  if (session.is_tracing) {
     trace::write(thread, "step", own::join("step ", int64_t{thread.steps}),
                  thread.timeline.step_start, nullptr, thread.timeline.settled_at);
     trace::advance(*thread.arena, 1);
@@ -106,7 +153,7 @@ inline void close_step(Thread& thread, PyObject* seconds) {
   follow_memory(memory);
 }
 
-inline PyObject* end(PyObject*, PyObject* seconds) {
+PyObject* end(PyObject*, PyObject* seconds) {
   Thread& thread = this_thread();
   if (!thread.join_session()) return python::none();
   close_step(thread, seconds);
@@ -121,9 +168,9 @@ inline PyObject* end(PyObject*, PyObject* seconds) {
 }
 
 // Returns the phase before. Inside an op, or the compiler, there are none.
-inline PyObject* phase(PyObject*, PyObject* number) {
-  stack_dumper::resume();  // a loader may wait for the workers that it has just forked, with no op
-                           // between
+PyObject* phase(PyObject*, PyObject* number) {
+  // A loader may wait for the workers that it has just forked, with no op between.
+  stack_dumper.resume();
   Thread& thread = this_thread();
   const bool is_watched = thread.join_session() && !thread.running;
   const Phase before = thread.phase, next = Phase(PyLong_AsLong(number));
@@ -132,16 +179,16 @@ inline PyObject* phase(PyObject*, PyObject* number) {
 }
 
 // With True, the thread begins to wait for a collective. With False, it has ended.
-inline PyObject* collective(PyObject*, PyObject* begins) {
+PyObject* collective(PyObject*, PyObject* begins) {
   Thread& thread = this_thread();
   if (thread.join_session())
-    PyLong_AsLong(begins) ? timeline::enter(thread, kInCollectives)
+    PyLong_AsLong(begins) ? timeline::enter(thread, kInCollectives, thread.running)
                           : timeline::leave(thread, kInCollectives);
   return python::none();
 }
 
 // As `collective`, for an explicit wait for a device. Its time is booked apart.
-inline PyObject* waiting(PyObject*, PyObject* begins) {
+PyObject* waiting(PyObject*, PyObject* begins) {
   Thread& thread = this_thread();
   const bool is_waiting = PyLong_AsLong(begins);
   if (!thread.running && thread.activity == (is_waiting ? kInPython : kInSyncs))
@@ -151,10 +198,10 @@ inline PyObject* waiting(PyObject*, PyObject* begins) {
 }
 
 // One of `gc.callbacks`, which Python calls before a collection and after it.
-inline PyObject* collection(PyObject*, PyObject* arguments, PyObject*) {
+PyObject* collection(PyObject*, PyObject* arguments, PyObject*) {
   if (Thread* thread = thread_state; thread && thread->is_current()) {
     const bool starts = !PyUnicode_CompareWithASCIIString(PyTuple_GetItem(arguments, 0), "start");
-    starts ? timeline::enter(*thread, kInGc) : timeline::leave(*thread, kInGc);
+    starts ? timeline::enter(*thread, kInGc, thread->running) : timeline::leave(*thread, kInGc);
   }
   return python::none();
 }
@@ -164,8 +211,8 @@ class Backward {
  public:
   explicit Backward(Thread& thread) : thread_(thread), activity_(thread.activity) {
     if (thread.backward_depth++ || thread.is_worker || !frames::are_readable()) return;
-    if (!thread.running && (thread.detail.is_on || trace::is_on)) pass_.emplace();
-    std::lock_guard lock(shared_mutex);
+    if (!thread.running && (thread.detail.is_on || session.is_tracing)) pass_.emplace();
+    std::lock_guard lock(session.mutex);
     thread.backward_caller = frames::innermost();
   }
   ~Backward() {
@@ -174,7 +221,7 @@ class Backward {
     while (thread_.activity == kInCollectives && activity_ != kInCollectives &&
            !thread_.timeline.scopes.empty())
       timeline::leave(thread_, kInCollectives);
-    std::lock_guard lock(shared_mutex);
+    std::lock_guard lock(session.mutex);
     thread_.backward_caller = 0;
     Thread::for_each([&](Thread& each) {
       if (!each.is_worker) return;
@@ -190,7 +237,7 @@ class Backward {
   std::optional<detail::Pass> pass_;
 };
 
-inline PyObject* run_backward(PyObject* function, PyObject* arguments, PyObject* keywords) {
+PyObject* run_backward(PyObject* function, PyObject* arguments, PyObject* keywords) {
   Thread& thread = this_thread();
   const bool is_phase =
       thread.join_session() && !thread.running && !thread.is_worker && thread.phase != kBackward;
@@ -206,6 +253,69 @@ inline PyObject* run_backward(PyObject* function, PyObject* arguments, PyObject*
   thread.detail.times_device &= result != nullptr;  // Python cannot be called with an error set
   enter_phase(thread, outer);
   return result;
+}
+
+}  // namespace
+
+// Gives `Modules::call`, the hooks, and the directories whose frames are nobody's line: JSON
+// strings with no closing quote, a line each.
+OBSRT_EXPORT void obsrt_prepare_steps(frames::Address call, PyObject* mark, PyObject* tell,
+                                      const char* directories) {
+  modules.call = call;
+  Py_IncRef(hooks.mark_on_device = mark), Py_IncRef(hooks.tell_of_memory = tell);
+  std::istringstream lines(directories);
+  for (std::string line; std::getline(lines, line);) modules.own_directories.push_back(line);
+}
+
+// One of the functions above, or that of guest.h, bound to `self`. The caller holds the GIL.
+OBSRT_EXPORT PyObject* obsrt_function(const char* name, PyObject* self) {
+  static PyMethodDef known[] = {
+      {"begin", reinterpret_cast<void*>(begin), python::kNoArguments},
+      {"end", reinterpret_cast<void*>(end), python::kOneArgument},
+      {"phase", reinterpret_cast<void*>(phase), python::kOneArgument},
+      {"collective", reinterpret_cast<void*>(collective), python::kOneArgument},
+      {"waiting", reinterpret_cast<void*>(waiting), python::kOneArgument},
+      {"collection", reinterpret_cast<void*>(collection), python::kAnyArguments},
+      {"_engine_run_backward", reinterpret_cast<void*>(run_backward), python::kAnyArguments},
+      {"guest", reinterpret_cast<void*>(guest::call), python::kAnyArguments},
+  };
+  auto is_it = [&](const PyMethodDef& each) { return !std::strcmp(each.name, name); };
+  return PyCFunction_NewEx(std::ranges::find_if(known, is_it), self, nullptr);
+}
+
+// Makes the calling thread's ops parts of `op`: a compiled region, or the compiler. Returns what
+// obsrt_leave needs.
+OBSRT_EXPORT Operator* obsrt_enter(Operator* op) {
+  Thread& thread = this_thread();
+  if (thread.join_session() && op->name == kCompiler)
+    timeline::enter(thread, kInCompiler, thread.running);
+  Operator* outer = thread.running;
+  if (!outer) thread.region_start = ticks();
+  thread.running = op;
+  return outer;
+}
+
+// For a switch between greenlets. Returns the op that was running.
+OBSRT_EXPORT Operator* obsrt_swap_op(Operator* op) {
+  Thread& thread = this_thread();
+  Operator* before = thread.running;
+  thread.running = op;
+  return before;
+}
+
+// `device` is the index of the region's accelerator, or -1.
+OBSRT_EXPORT void obsrt_leave(Operator* outer, int device) {
+  Thread& thread = this_thread();
+  const Operator* op = thread.running;
+  if (op && op->name == kCompiler) {
+    timeline::leave(thread, kInCompiler);
+  } else if (op && !outer && thread.is_current()) {
+    thread.has_worked |= device >= 0;
+    thread.count_op(*op);
+    bump(thread.totals[kOpNs], ns_since(thread.region_start));
+    if (thread.takes_detour && detail::attend(thread)) detail::region(thread, *op, device);
+  }
+  thread.running = outer;
 }
 
 }  // namespace obsrt::steps
