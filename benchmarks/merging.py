@@ -28,7 +28,10 @@ def train(steps):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    model = GPT2LMHeadModel(GPT2Config(vocab_size=64, n_embd=8, n_layer=2, n_head=2)).cuda()
+    config = GPT2Config(
+        vocab_size=64, n_embd=8, n_layer=2, n_head=2, bos_token_id=0, eos_token_id=0
+    )
+    model = GPT2LMHeadModel(config).cuda()
     optimizer = torch.optim.AdamW(model.parameters())
     for tokens in torch.utils.data.DataLoader(torch.randint(64, (steps, 8))):
         loss = model(tokens.cuda(), labels=tokens.cuda()).loss

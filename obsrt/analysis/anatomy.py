@@ -28,7 +28,7 @@ def anatomy(recording: Recording, runs: Runs) -> Anatomy | None:
     phases = {phase: sum(each.values()) for phase, each in times.items()}
     if not (whole := sum(phases.values())):
         return None
-    stacks = Stacks(snapshot, recording.quotes)
+    stacks = Stacks(snapshot, next(iter(runs.values())).tree)
     found = Anatomy(
         per="step" if in_step else "run",
         seconds=whole,
@@ -36,7 +36,7 @@ def anatomy(recording: Recording, runs: Runs) -> Anatomy | None:
         activities={name: sum(each[name] for each in times.values()) for name in ACTIVITIES},
         times=times,
         modules=_modules(snapshot, in_step, scale, phases["forward"]),
-        lines=stacks.lines(scale),
+        lines=stacks.lines(scale, recording.quotes),
         functions=stacks.functions(scale),
         flame=stacks.flame(scale),
         device=_device(snapshot, times),

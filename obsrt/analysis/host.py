@@ -73,6 +73,8 @@ def python_findings(run: Run) -> Iterator[Finding]:
 
 def gc_findings(run: Run) -> Iterator[Finding]:
     seconds = run.activities["gc"]
+    if not _is_much(run, seconds):
+        return
     pauses = sorted(steps.seconds_in("gc") / steps.steps for steps in run.history)
     # Any program that has imported torch has a long collection now and then.
     one_offs = sum(pauses[1 - LEAST_TIMES :]) if run.in_step else LEAST_TIMES * LEAST_SECONDS

@@ -4,6 +4,7 @@ import bisect
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
+from operator import itemgetter
 from typing import NamedTuple
 
 from obsrt.analysis.finding import Finding
@@ -42,7 +43,7 @@ def capacity_of(snapshot: Snapshot, device: str) -> int | None:
 
 def trend(history: Sequence[Steps], place: int) -> Trend | None:
     """None also if memory rose about as far before and came back, as with an epoch's outputs."""
-    points = [(each.first, each.held(place)[0]) for each in history if each.held(place)[0]]
+    points = [(each.first, level) for each in history if (level := each.held(place)[0])]
     if not (found := _rise(points)):
         return None
     halfway = found.level - found.bytes * found.steps / 2
@@ -56,7 +57,7 @@ def _rise(points: Sequence[tuple[int, int]]) -> Trend | None:
     while length >= LEAST_STEPS:
         first = points[-1][0] + 1 - length
         cuts = [bisect.bisect(points, (first + length * i / PARTS, 0)) for i in range(PARTS + 1)]
-        floors = [min(points[a:b], key=lambda x: x[1]) for a, b in pairwise(cuts) if a < b]
+        floors = [min(points[a:b], key=itemgetter(1)) for a, b in pairwise(cuts) if a < b]
         rises = [after[1] - before[1] for before, after in pairwise(floors)]
         # A cache that is about to level off rises ever less, or has stopped in the last part.
         if len(floors) == PARTS and min(rises) > sum(rises) / len(rises) / 2:

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Iterable, Mapping
 
-from obsrt.analysis.stacks import Stacks
+from obsrt.analysis.stacks import Call, Stacks, call_tree
 from obsrt.record.figures import Tally
 from obsrt.record.history import Steps, by_thread
 from obsrt.record.keys import ACTIVITIES, SET_UP_STEPS
@@ -49,8 +49,8 @@ def counted(count: float, noun: str) -> str:
 
 
 class Run:
-    def __init__(self, snapshot: Snapshot, quotes: Quotes) -> None:
-        self.snapshot, self.quotes = snapshot, quotes
+    def __init__(self, snapshot: Snapshot, quotes: Quotes, tree: Mapping[str, Call]) -> None:
+        self.snapshot, self.quotes, self.tree = snapshot, quotes, tree
         self.steps = snapshot.steps_ended
         rounds = self.steps or total(snapshot.data_waits.values()).calls
         self.rounds = rounds if rounds >= LEAST_TIMES else 0
@@ -73,7 +73,7 @@ class Run:
 
     @functools.cached_property
     def stacks(self) -> Stacks:
-        return Stacks(self.snapshot, self.quotes)
+        return Stacks(self.snapshot, self.tree)
 
     @functools.cached_property
     def history(self) -> list[Steps]:
@@ -118,4 +118,6 @@ Runs = Mapping[str, Run]
 
 
 def runs_of(recording: Recording) -> Runs:
-    return {rank: Run(part, recording.quotes) for rank, part in recording.snapshot.by_rank.items()}
+    snapshot, quotes = recording.snapshot, recording.quotes
+    tree = call_tree(snapshot, quotes)
+    return {rank: Run(part, quotes, tree) for rank, part in snapshot.by_rank.items()}

@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 from obsrt.analysis.stacks import Call, Stacks
 from obsrt.record.keys import UNKNOWN_SITE, Site
-from obsrt.record.sites import Owner
 
 LEAST_VISITS = 5
 """What was seen in fewer steps is a one-off."""
@@ -15,7 +15,6 @@ LEAST_VISITS = 5
 PURITY = 0.8
 """A call of a model has Python between its ops too. A slow line has little else."""
 
-_TORCHS_CHORES = ("/torch/serialization.py", "/torch/utils/tensorboard/")
 _WAITS = ("selectors", "socket", "socketserver", "threading", "queue", "connection", "_base")
 
 
@@ -39,16 +38,15 @@ def slow_lines(stacks: Stacks, is_much: Callable[[float], bool]) -> list[SlowLin
     python = _python_under(stacks)
     sums: dict[Site, _Sum] = defaultdict(_Sum)
     entries: dict[Site, list[Call]] = defaultdict(list)
-    for call in stacks.calls:
-        above = list(call.above())
-        if call.site != UNKNOWN_SITE and all(each.site != call.site for each in above):
+    for call, sampled in stacks.sampled.items():
+        if call.enters_site and call.site != UNKNOWN_SITE:
             entries[call.site].append(call)
             own = sums[call.site]
-            own.whole += call.sampled.seconds
+            own.whole += sampled.seconds
             own.python += python[call]
-            own.visits += call.sampled.visits
-            own.depth = max(own.depth, len(above))
-            own.loads |= any("/torch/utils/data/" in each.frame.file for each in above)
+            own.visits += sampled.visits
+            own.depth = max(own.depth, call.depth)
+            own.loads |= call.loads
     found = []
     for site in sorted(sums, key=lambda site: -sums[site].depth):
         own = sums[site]
@@ -65,20 +63,11 @@ def slow_lines(stacks: Stacks, is_much: Callable[[float], bool]) -> list[SlowLin
 
 def _python_under(stacks: Stacks) -> dict[Call, float]:
     """Without imports, torch's own overhead and waits, and a server's wait for a request."""
-    counts: dict[Call | None, bool] = {None: True}
-    imports: dict[Call | None, bool] = {None: False}
-    for call in stacks.calls:
-        imports[call] = imports[call.parent] or call.frame.file.startswith("<frozen importlib")
-        if call.owner is Owner.TORCH:
-            counts[call] = any(chore in call.frame.file for chore in _TORCHS_CHORES)
-        else:
-            counts[call] = counts[call.parent] or not call.owner.is_runtime
     python: dict[Call, float] = defaultdict(float)
-    for call in reversed(stacks.calls):
-        module = call.frame.file.rpartition("/")[2].removesuffix(".py")
-        is_idle = not call.frame.in_step and module in _WAITS and call.owner.is_runtime
-        if counts[call] and not imports[call] and not is_idle:
-            python[call] += call.sampled.own_python_seconds
+    for call, sampled in reversed(stacks.sampled.items()):
+        is_idle = not stacks.in_step and call.owner.is_runtime and Path(call.name).stem in _WAITS
+        if not (call.is_overhead or call.imports or is_idle):
+            python[call] += sampled.own_python_seconds
         if call.parent:
             python[call.parent] += python[call]
     return python

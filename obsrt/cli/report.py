@@ -1,6 +1,7 @@
 """Show the file that `obsrt run --report` wrote, as text or as a web page."""
 
 import argparse
+import gc
 import os
 from collections import Counter
 
@@ -33,6 +34,7 @@ def main(args: argparse.Namespace) -> int:
     for index, target in enumerate(targets):
         if os.path.realpath(target) in map(os.path.realpath, [*args.files, *targets[:index]]):
             raise ObsrtError(f"that would replace the report {target}. Name another file.")
+    gc.set_threshold(100_000)  # or it would visit a large job's millions of objects again and again
     loaded = report_file.load_merged(args.files)
     _, (report, recording) = loaded[0]
     if recording:

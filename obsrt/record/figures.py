@@ -1,6 +1,7 @@
 """What a snapshot holds for a key."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass
@@ -61,8 +62,7 @@ class Histogram:
         return self.bounds[-1]
 
 
-@dataclass(frozen=True)
-class Sampled:
+class Sampled(NamedTuple):
     """Seconds of wall time, estimated from samples."""
 
     seconds: float  # with what the line has called

@@ -26,7 +26,7 @@ _NEIGHBOURS, _LEAST_NEIGHBOURS = 15, 3
 
 
 class Steps(NamedTuple):
-    """One step of one thread, or the sum of several in a row. csrc/steps.h writes them."""
+    """One step of one thread, or the sum of several in a row. csrc/steps.cpp writes them."""
 
     thread: int  # as the kernel numbers it
     first: int  # the number of the first step, from 1

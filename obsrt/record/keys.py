@@ -258,7 +258,7 @@ class NonfiniteKey(NamedTuple):
     module: str = ""
     step: int = 0
     in_backward: bool = False
-    flaws: int = 0  # `Flaw` of agent/probe/csrc/numerics.h
+    flaws: int = 0  # `Flaw` of csrc/inspect.cpp
     why: str = ""  # its inputs were "finite" or "infinite", or it was "given" a NaN
 
     @property

@@ -101,8 +101,8 @@ class Samples(Row):
 
     @classmethod
     def read(cls, counters: Sequence[int], settings: Settings) -> Any:
-        whole, own, python, gc = (each / NANOSECONDS for each in counters[:4])
-        return Sampled(whole, own, python, gc, counters[4] / 1e3, counters[5])
+        whole, own, python, gc, moment, visits = counters
+        return Sampled(whole / 1e9, own / 1e9, python / 1e9, gc / 1e9, moment / 1e3, visits)
 
 
 _NO_STEP = 2**62

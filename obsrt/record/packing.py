@@ -9,7 +9,6 @@ import json
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import msgspec
 
@@ -19,8 +18,8 @@ from obsrt.record.recording import Host, Part, Recording, merge
 from obsrt.record.rows import Rows, key_text, parse_key
 
 VERSION = 1
-MAX_BYTES = 512 * 2**20
-"""Of all hosts' JSON, which is about 200 KiB for a rank."""
+MAX_BYTES = 2**30
+"""Of all hosts' JSON, which is about 350 KiB for a rank of a transformer."""
 
 
 @dataclass
@@ -33,7 +32,7 @@ class _Part:
 
 @dataclass
 class _Stored:
-    host: Host
+    host: str  # Python's JSON, as msgspec's refuses what stands for odd bytes in a file's name
     parts: dict[str, _Part]
 
 
@@ -42,10 +41,8 @@ def pack_host(host: Host) -> str:
         rank: _Part({key_text(key): row for key, row in part.rows.items()}, *part[1:])
         for rank, part in host.parts.items()
     }
-    content = {"host": msgspec.to_builtins(replace(host, parts={})), "parts": parts}
-    # Not msgspec's JSON, which refuses the surrogates that stand for odd bytes in a file's name.
-    text = json.dumps(content, default=vars, separators=(",", ":"))
-    return base64.b64encode(zlib.compress(text.encode(), 3)).decode()
+    stored = _Stored(json.dumps(msgspec.to_builtins(replace(host, parts={}))), parts)
+    return base64.b64encode(zlib.compress(msgspec.json.encode(stored), 3)).decode()
 
 
 def pack(recording: Recording) -> list[str]:
@@ -67,12 +64,13 @@ def unpack(packed: Sequence[str]) -> Recording:
             raise ValueError(f"it unpacks to over {MAX_BYTES // 2**20} MiB")
         if not inflater.eof:
             raise ValueError("it is cut short")
-    return merge(Recording((_host(json.loads(texts.pop())),)) for _ in packed)
+    return merge(Recording((_host(texts.pop()),)) for _ in packed)
 
 
-def _host(content: Any) -> Host:
-    stored = msgspec.convert(content, _Stored, str_keys=True)
-    return replace(stored.host, parts={rank: _part(each) for rank, each in stored.parts.items()})
+def _host(text: bytes) -> Host:
+    stored = msgspec.json.decode(text, type=_Stored)
+    host = msgspec.convert(json.loads(stored.host), Host, str_keys=True)
+    return replace(host, parts={rank: _part(each) for rank, each in stored.parts.items()})
 
 
 def _part(stored: _Part) -> Part:
@@ -85,4 +83,6 @@ def _part(stored: _Part) -> Part:
     steps = (*stored.history, *(each.step for each in stored.slow_steps))
     if any(x.steps < 1 or len(x.times) != len(PHASES) * len(ACTIVITIES) for x in steps):
         raise ValueError("the record of a step is not whole")
-    return Part(rows, stored.run, stored.history, stored.slow_steps)
+    # Most of a step's times are zero, and can be one object.
+    history = [x._replace(times=tuple([y or 0.0 for y in x.times])) for x in stored.history]
+    return Part(rows, stored.run, history, stored.slow_steps)

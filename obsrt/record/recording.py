@@ -150,8 +150,8 @@ class Recording:
         seconds = max(each.seconds for each in hosts)
 
         def make(parts: Sequence[Part], **more: Any) -> Snapshot:
-            no_steps: Rows = {("steps", ()): [0] * TABLES["steps"].layout.width}
-            tables = tables_of(summed([no_steps, *(each.rows for each in parts)]), bounds)
+            rows = parts[0].rows if len(parts) == 1 else summed(each.rows for each in parts)
+            tables = tables_of({("steps", ()): [0] * TABLES["steps"].layout.width} | rows, bounds)
             history = (steps for each in parts for steps in each.history)
             return Snapshot(
                 max(tables.get("builds", ()), default=first.build),  # `python` over `native`

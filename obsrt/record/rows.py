@@ -2,7 +2,6 @@
 
 import functools
 import json
-import operator
 import time
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -122,11 +121,11 @@ def amounts(key: RowKey, row: list[int]) -> list[int]:
     return row[: len(row) - TABLES[key[0]].layout.marks]
 
 
-def merged(key: RowKey, one: list[int], other: list[int]) -> list[int]:
+def merged(key: RowKey, *rows: list[int]) -> list[int]:
     # Processes share a device's capacity, and much of their resident memory.
     is_shared = key[0] == "memory" and (key[1].state == "total" or key[1].device == "cpu")
-    sums = [] if is_shared else list(map(operator.add, amounts(key, one), other))
-    return sums + list(map(max, one[len(sums) :], other[len(sums) :]))
+    columns, sums = list(zip(*rows, strict=True)), 0 if is_shared else len(amounts(key, rows[0]))
+    return [*map(sum, columns[:sums]), *map(max, columns[sums:])]
 
 
 def add_to(total: Rows, rows: Iterable[tuple[RowKey, list[int]]]) -> Rows:
@@ -136,10 +135,11 @@ def add_to(total: Rows, rows: Iterable[tuple[RowKey, list[int]]]) -> Rows:
 
 
 def summed(parts: Iterable[Rows]) -> Rows:
-    total = Rows()
+    alike: dict[RowKey, list[list[int]]] = defaultdict(list)
     for part in parts:
-        add_to(total, part.items())
-    return total
+        for key, row in part.items():
+            alike[key].append(row)
+    return {key: merged(key, *rows) if rows[1:] else rows[0] for key, rows in alike.items()}
 
 
 def negated(rows: Rows) -> Iterable[tuple[RowKey, list[int]]]:

@@ -1,4 +1,4 @@
-"""The lines and modules behind the numbers that agent/probe/csrc/origins.h gives to ops."""
+"""The lines and modules behind the numbers that csrc/inspect.cpp gives to ops."""
 
 import json
 import sys

@@ -1,6 +1,6 @@
 """Looks at the tensors of each copy for signs that it was needless or slow.
 
-This serves the Python probe; agent/probe/csrc/waste.h does the same for the native one.
+This serves the Python probe; csrc/transfers.cpp does the same for the native one.
 """
 
 import threading

@@ -8,7 +8,7 @@ import torch
 
 
 class Role(IntEnum):
-    """The values are shared with obsrt/agent/probe/csrc/placement.h."""
+    """The values are shared with csrc/boxed.cpp."""
 
     PLACED = 0  # on the op's device, unless it is a CPU scalar
     HOST_ALLOWED = 1  # on the op's device or on the CPU

@@ -8,7 +8,7 @@ from databases import difference, entries, outcome, tensors_in
 
 import obsrt
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 
 UNINITIALISED = "its result is uninitialised memory"
 ALWAYS_LEFT_OUT = dict.fromkeys(
