@@ -5,17 +5,21 @@ phases or activities takes a new VERSION, and a migration from the one before.
 """
 
 import base64
+import functools
 import json
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import msgspec
 
 from obsrt.record.history import SlowStep, Steps
 from obsrt.record.keys import ACTIVITIES, PHASES
 from obsrt.record.recording import Host, Part, Recording, merge
-from obsrt.record.rows import Rows, key_text, parse_key
+from obsrt.record.rows import RowKey, Rows
+from obsrt.record.snapshot import TABLES
+from obsrt.record.tables import encode
 
 VERSION = 1
 MAX_BYTES = 2**30
@@ -36,9 +40,21 @@ class _Stored:
     parts: dict[str, _Part]
 
 
+def _text(key: RowKey) -> str:
+    return json.dumps([key[0], encode(key[1])])
+
+
+@functools.lru_cache(maxsize=2**16)  # ranks have the same keys
+def _key(text: str) -> RowKey:
+    name, fields = msgspec.convert(json.loads(text), tuple[str, Any])
+    if name not in TABLES:
+        raise ValueError(f"there is no table {name!r:.60}")
+    return name, msgspec.convert(fields, TABLES[name].key) if TABLES[name].key else ()
+
+
 def pack_host(host: Host) -> str:
     parts = {
-        rank: _Part({key_text(key): row for key, row in part.rows.items()}, *part[1:])
+        rank: _Part({_text(key): row for key, row in part.rows.items()}, *part[1:])
         for rank, part in host.parts.items()
     }
     stored = _Stored(json.dumps(msgspec.to_builtins(replace(host, parts={}))), parts)
@@ -76,8 +92,8 @@ def _host(text: bytes) -> Host:
 def _part(stored: _Part) -> Part:
     rows = Rows()
     for text, row in stored.rows.items():
-        key, width = parse_key(text.encode())
-        if len(row) != width:
+        key = _key(text)
+        if len(row) != (width := TABLES[key[0]].layout.width):
             raise ValueError(f"a row of {key[0]} has {len(row)} counters, and not {width}")
         rows[key] = row
     steps = (*stored.history, *(each.step for each in stored.slow_steps))

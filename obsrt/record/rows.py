@@ -7,15 +7,12 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import Any
 
-import msgspec
-
 from obsrt.base.settings import Settings
 from obsrt.record.arena import DROPPED_ROWS, NANOSECONDS, OTHER_OPS, Arena
 from obsrt.record.history import Steps
 from obsrt.record.keys import OTHER, DroppedKey, OpKey
 from obsrt.record.layouts import Gauge
 from obsrt.record.snapshot import TABLES
-from obsrt.record.tables import encode
 
 RowKey = tuple[str, Any]
 Rows = dict[RowKey, list[int]]
@@ -26,24 +23,15 @@ NO_RANK = ""
 _WAIT: RowKey = "collective_wait", ()
 
 
-def key_text(key: RowKey) -> str:
-    """As in the arena's line for the row."""
-    return json.dumps([key[0], encode(key[1])])[1:]
-
-
-@functools.lru_cache(maxsize=2**16)  # a forked worker has its parent's keys, and ranks have alike
-def parse_key(text: bytes) -> tuple[RowKey, int]:
-    """With the width of its row."""
-    name, fields = msgspec.convert(json.loads(b"[" + text), tuple[str, Any])
-    if name not in TABLES:
-        raise ValueError(f"there is no table {name!r:.60}")
-    table = TABLES[name]
-    return (name, msgspec.convert(fields, table.key) if table.key else ()), table.layout.width
+@functools.lru_cache(maxsize=2**16)  # a forked worker has its parent's keys
+def _parse(text: bytes) -> tuple[RowKey, int]:
+    name, fields = json.loads(b"[" + text)
+    return (name, TABLES[name].decode(fields)), TABLES[name].layout.width
 
 
 def _place(line: bytes) -> tuple[RowKey, int, int]:
     first, _, rest = line[1:].partition(b",")
-    key, width = parse_key(rest)
+    key, width = _parse(rest)
     return key, int(first), width
 
 

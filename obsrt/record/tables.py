@@ -4,7 +4,7 @@ import dataclasses
 from enum import Enum
 from typing import Any, NamedTuple
 
-from obsrt.record.keys import MAX_SITE_ROWS, OTHER, OTHER_SITE, Site
+from obsrt.record.keys import MAX_SITE_ROWS, OTHER, OTHER_SITE, Holder, Sign, Site
 from obsrt.record.layouts import Row
 
 ROWS_FOR_EACH_DOUBLING = 64
@@ -40,6 +40,25 @@ class Table(NamedTuple):
             return key._replace(**{key._fields[0]: OTHER})
         op = {"op": OTHER} if "op" in key._fields else {}
         return key._replace(site=OTHER_SITE, **op, **key._field_defaults)
+
+    def decode(self, fields: list[Any]) -> Any:
+        """Without msgspec, which the environment of a watched process may lack."""
+        if self.key in (None, Site):
+            return _site(fields) if self.key else ()
+        named = zip(self.key._fields, fields, strict=True)
+        return self.key(*(_DECODERS.get(name, lambda x: x)(value) for name, value in named))
+
+
+def _site(fields: list[Any] | None) -> Site | None:
+    return Site._make([*fields[:3], _site(fields[3])]) if fields else None
+
+
+_DECODERS: dict[str, Any] = {
+    **dict.fromkeys(("site", "inner", "download", "code", "holder"), _site),
+    "holders": lambda rows: tuple(Holder(role, _site(at), x) for role, at, x in rows),
+    "sign": Sign,
+    "span": tuple,
+}
 
 
 def encode(key: Any) -> list[Any]:

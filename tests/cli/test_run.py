@@ -1,5 +1,6 @@
 """`obsrt run` is judged against plain `python`."""
 
+import json
 import signal
 import socket
 import subprocess
@@ -181,3 +182,23 @@ def test_the_demo_runs_until_stopped_and_names_its_mistake(tmp_path):
 def test_doctor_passes_here():
     result = succeed(*OBSRT, "doctor", "--port", "0")
     assert "ran and counted 10 ops on sim:0" in result.stdout
+
+
+def test_a_python_that_has_torch_but_none_of_obsrts_libraries_is_watched(tmp_path):
+    """Its sitecustomize stands for an environment that lacks them."""
+    lacking = "import sys\nif sys.orig_argv[-1] == 'other': sys.modules.update(msgspec=None)"
+    script(tmp_path, lacking, "sitecustomize.py")
+    source = """
+        import subprocess, sys, torch
+        for _ in range(3):
+            torch.optim.SGD([torch.ones(1)]).step()
+        if "child" not in sys.argv:
+            subprocess.run([sys.executable, __file__, "child", "other"], check=True)
+    """
+    options = "--port=off", "--report", tmp_path / "r.json"
+    command = sys.executable, script(tmp_path, source), "other"
+    wrapper = script(tmp_path, f"#!/bin/sh\nexec {' '.join(map(str, command))}\n", "other.sh")
+    wrapper.chmod(0o755)
+    said = succeed(*OBSRT, "run", *options, wrapper, env={"PYTHONPATH": str(tmp_path)}).stderr
+    assert "exited with no uncaught exception" in said and "Error" not in said
+    assert json.loads((tmp_path / "r.json").read_text())["steps"] == 6

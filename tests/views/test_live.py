@@ -67,7 +67,7 @@ def test_the_page_says_when_the_program_is_gone_and_keeps_its_figures(visit, ses
     expect(page.get_by_role("status")).to_have_text("Live")
     session.stop()
     expect(page.get_by_role("status")).to_have_text("Ended")
-    expect(page.get_by_role("alert")).to_contain_text("stopped obsrt, and may still be running")
+    expect(page.locator(".headline")).to_contain_text("stopped obsrt, and may still be running")
     expect(column(page, "Ops", 1)).to_have_count(6)
 
 

@@ -75,7 +75,7 @@ def test_the_page_follows_a_program_through_set_up_an_edit_and_a_crash(visit, tm
         assert process.wait(60) == 1
     for page in pages:
         expect(page.get_by_role("status")).to_have_text("Ended")
-        expect(page.get_by_role("alert")).to_contain_text("uncaught PlacementError: aten::add")
+        expect(page.locator(".headline")).to_contain_text("uncaught PlacementError: aten::add")
         expect(page.locator(".tiles div", has_text="Placement errors")).to_contain_text("1")
     assert "item()  # as it ran" in process.log.read_text()  # in the summary
 

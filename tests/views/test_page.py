@@ -114,7 +114,7 @@ def has_ink(page, chart):
 def test_a_healthy_run_opens_with_its_name_and_where_the_time_goes(show):
     page = show(alone(name=MARKUP, pause=lambda step: 2.0 * (step == 42), more=[SORT]))
     expect(page).to_have_title("train.py - obsrt")
-    expect(page.get_by_role("alert")).to_contain_text("on 2023-11-1")
+    expect(page.locator(".headline")).to_contain_text("on 2023-11-1")
     expect(page.locator(".verdict")).to_contain_text("A step takes 120 ms, 42% of it in the back")
     phases = page.get_by_label("Each step, by phase")
     expect(phases).to_be_in_viewport()
@@ -136,11 +136,11 @@ def test_the_first_screen_says_what_ended_the_run(show):
     error = ("out_of_memory", k.OutOfMemoryKey("aten::mm", "cuda:0", ITEM)), tally(1)
     ended = {"ended": STARTED + 160, "endings": (Ending("raised", "OutOfMemoryError"),)}
     page = show(host({"": part(more=[error, sync(0.01, LONG_SITE)])}, **ended))
-    expect(page.get_by_role("alert")).to_contain_text(
+    expect(page.locator(".headline")).to_contain_text(
         "train.py ran out of memory (see train.py:7), and ended with an uncaught OutOfMemoryError"
     )
     first = page.get_by_label("Lines at fault").locator("li").first
-    for each in (page.get_by_role("alert"), first):
+    for each in (page.locator(".headline"), first):
         expect(each).to_be_in_viewport(ratio=1)
     expect(first.locator("h3")).to_have_text("Out of memory")
     expect(first.locator("pre")).to_have_text(SOURCE[6])

@@ -132,8 +132,8 @@ def inside(change):
         (lambda text: text[:400] + "AAAA" + text[404:], "while decompressing"),
         (lambda text: packed(b" " * 2**21), "it unpacks to over 1 MiB"),
         (lambda text: packed(b'{"x":' + b"[" * 10**5), "recursion"),
-        (inside(lambda x: x["rows"].update({'"steps", []]': [1]})), "has 1 counters"),
-        (inside(lambda x: x["rows"].update({'"new", []]': [1]})), "there is no table 'new'"),
+        (inside(lambda x: x["rows"].update({'["steps", []]': [1]})), "has 1 counters"),
+        (inside(lambda x: x["rows"].update({'["new", []]': [1]})), "there is no table 'new'"),
         (inside(lambda x: x["history"][0][13].pop()), "the record of a step is not whole"),
     ],
 )

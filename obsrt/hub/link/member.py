@@ -2,6 +2,7 @@
 
 import dataclasses
 import errno
+import importlib.util
 import os
 import socket
 import sys
@@ -124,6 +125,10 @@ class Member:
             return
         answer = self._send({"do": "leave", "ending": ending}, answered=True)
         if answer and not answer["is_last"]:
+            return
+        if answer and importlib.util.find_spec("msgspec") is None:
+            # A command has started another environment's Python. The hub runs in obsrt's own.
+            self._send({"do": "die"}, answered=True)
             return
         has_all = answer and not self._is_missing
         try:

@@ -30,7 +30,7 @@ def content(model: Model) -> str:
         [
             box(
                 "section",
-                tag("p", model.headline, class_="headline", role="alert"),
+                tag("p", model.headline, class_="headline"),
                 *(tag("p", each) for each in model.endings),
                 tag("p", f"{model.facts}; {model.where}", class_="note"),
                 class_="bad" if model.is_bad else None,
