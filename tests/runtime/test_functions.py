@@ -283,7 +283,7 @@ def test_each_pass_removes_its_nodes_and_is_counted(gpu):
         result = function(x, gpu)
     torch.testing.assert_close(result, wasteful(x, gpu))
     assert ops_in(function.plan(x, gpu)) == ["sin", "add", "add", "mul"]
-    removed = {key.graph_pass: row.bytes for key, row in session.snapshot().passes.items()}
+    removed = {key.graph_pass: row.nodes_removed for key, row in session.snapshot().passes.items()}
     assert removed == {
         "copy_elimination": 2,
         "constant_folding": 2,
@@ -315,4 +315,4 @@ def test_the_pipeline_is_a_torch_compile_backend(dynamic):
     torch.testing.assert_close(
         (result, gradients), (expected, torch.autograd.grad(expected.sum(), x))
     )
-    assert total(session, "passes", "bytes", graph_pass="constant_folding") == 2
+    assert total(session, "passes", "nodes_removed", graph_pass="constant_folding") == 2
