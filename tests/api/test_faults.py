@@ -49,7 +49,7 @@ GROWTH = """
 """
 
 
-@pytest.mark.alone
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("work", "count"), [("ops", 10**8), ("threads", 10_000), ("sites", 100_000)]
 )

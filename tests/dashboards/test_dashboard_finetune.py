@@ -277,7 +277,9 @@ def test_each_runs_ranks_are_shown_apart_and_a_run_can_be_picked(scene):
     ranks = {f"{run.id} rank {rank}": run.watched(rank) for run in scene.runs for rank in "01"}
     steps, own_work = screen.lines("Step time by rank"), screen.lines("Own work by rank")
     assert steps == pytest.approx({name: step for name, (step, _) in ranks.items()}, rel=0.05)
-    assert all(loading < own_work[name] < steps[name] for name, (_, loading) in ranks.items())
+    # As shares, since rate() extrapolates a counter that began near zero by a few percent less.
+    for name, (step, loading) in ranks.items():
+        assert loading / step < own_work[name] / steps[name] < 1, (ranks, steps, own_work)
     assert screen.rows("Straggler", "run") == [(run.id,) for run in reversed(scene.runs)]
     for row in screen.tables["Straggler"]:
         less, more = sorted(own_work[f"{row['run'].text} rank {rank}"] for rank in "01")

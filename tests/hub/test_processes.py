@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -106,7 +107,7 @@ def test_a_child_may_start_a_session_of_its_own(tmp_path):
     assert ops_in(counted(tmp_path, source), "aten::ones") is None
 
 
-@pytest.mark.alone
+@pytest.mark.slow
 def test_a_thousand_recycled_workers_leave_no_series_no_mapping_and_no_file(tmp_path):
     source = """
         import os, sys, torch
@@ -130,8 +131,13 @@ def test_a_thousand_recycled_workers_leave_no_series_no_mapping_and_no_file(tmp_
             assert ops_in(scrape, "aten::erf") == in_all
             (hub,) = hubs_of(targets)
             sizes.append(scrape.count("\n"))
+
+        def arenas():
+            """By their inodes, since each is mapped in several pieces."""
+            return set(re.findall(r"(\d+) +/memfd:obsrt", (hub / "maps").read_text()))
+
         # The watch for stalls holds what it saw at its last glance.
-        wait_for(lambda: (hub / "maps").read_text().count("memfd:obsrt") <= 2, "mappings to go")
+        wait_for(lambda: len(arenas()) == 1, "mappings to go", 30)
         assert sizes[0] == sizes[1] and len(list(targets.iterdir())) == 1
         program.kill()
     wait_for(lambda: not hubs_of(targets), "the hub to end")
@@ -182,7 +188,7 @@ APP = """
         pytest.param(
             "uvicorn --lifespan=off --no-access-log --timeout-worker-healthcheck=60 --port={} "
             "app:asgi",
-            marks=pytest.mark.alone,
+            marks=pytest.mark.slow,
         ),
     ],
 )

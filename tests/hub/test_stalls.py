@@ -144,7 +144,6 @@ def test_a_disagreement_that_times_out_before_the_limit_is_still_a_finding(tmp_p
     assert NOTICE not in it.log
 
 
-@pytest.mark.alone
 def test_on_nccl_a_chain_of_waits_leads_to_the_rank_at_its_end(tmp_path):
     scenes = """
             if step == 3:
