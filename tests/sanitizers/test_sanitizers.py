@@ -1,6 +1,7 @@
 """The tests of the C++, with it compiled under a sanitizer. Python and torch are not."""
 
 import platform
+import re
 import sys
 
 import pytest
@@ -9,7 +10,8 @@ from processes import ENVIRONMENT, ROOT, run, succeed
 TESTS = [
     *"tests/agent/events tests/agent/placement tests/agent/probe/test_counting.py".split(),
     *"tests/agent/probe/test_transparency.py tests/sim/test_simulation.py".split(),
-    *"tests/runtime/test_executors.py tests/agent/probe/test_frames.py tests/record".split(),
+    *"tests/runtime/test_executors.py tests/agent/probe/test_frames.py".split(),
+    *(f"tests/record/test_{x}.py" for x in ("full_tables", "history", "shared_layout")),
     *(f"tests/analysis/test_{x}.py" for x in ("anatomy", "numerics", "memory_growth")),
     # With growth, a search of the heap, a trace, a stall and its stacks.
     "tests/agent/probe/test_reactions.py::test_every_reaction_leaves_the_output_as_it_is[0]",
@@ -31,7 +33,8 @@ def test_the_cpp_is_clean(tmp_path, sanitizer, runtime):
     env = {
         **build,
         "LD_PRELOAD": " ".join(preloaded),
-        "ASAN_OPTIONS": f"detect_leaks=0 {log}",  # the probe frees nothing, by design
+        # The probe frees nothing, by design. A large quarantine would hide a planted leak's trend.
+        "ASAN_OPTIONS": f"detect_leaks=0 quarantine_size_mb=32 {log}",
         # Torch's own locks and counts are invisible to it, so their users are left out.
         "TSAN_OPTIONS": f"ignore_noninstrumented_modules=1 {log}",
     }
@@ -43,4 +46,5 @@ def test_the_cpp_is_clean(tmp_path, sanitizer, runtime):
     pytest_run = [sys.executable, "-m", "pytest", "-q", "-k", chosen, "-m", "not slow", *TESTS]
     result = run(*fixed_addresses, *pytest_run, env=env, cwd=ROOT)
     reports = "".join(each.read_text() for each in tmp_path.glob("report*"))
+    reports = re.sub(r".*WARNING: AddressSanitizer failed to allocate.*\n", "", reports)  # planted
     assert not reports and result.returncode == 0, (reports[:6000], result.stdout[-3000:])

@@ -154,7 +154,7 @@ pick.shuffle(scenes)
 for scene in [lambda: None] * 3 + scenes:
     step(scene)
 for _ in range(200):  # longer than any study of memory that an earlier scene has set off
-    step(lambda: kept.append(torch.ones(2**18)))
+    step(lambda: kept.append(torch.ones(2**19)))
 
 print("reader alive:", reader.is_alive())
 done.set()
