@@ -10,7 +10,7 @@ from obsrt.record.rank_lists import listed, ranks_named
 
 _ENDINGS = {
     "raised": "ended with an uncaught {error}",
-    "exited": "exited with no uncaught exception",
+    "exited": "exited with no uncaught exception (its status is not known)",
     "stopped": "stopped obsrt, and may still be running",
     "unwound": "left obsrt's block with {error}",
     "terminated": "was ended by SIGTERM",

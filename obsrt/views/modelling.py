@@ -58,10 +58,15 @@ def _why_no_anatomy(report: Report) -> str:
     return f"There is no breakdown of the time: {why}."
 
 
+def _mean_step(report: Report) -> str:
+    """The anatomy's if there is one, from which the steps' own may differ in the last digit."""
+    return duration(report.anatomy.seconds if report.anatomy else report.step_seconds or 0)
+
+
 def _facts(report: Report, pulse: Pulse) -> str:
     text = f"{pulse.totals['ops']:,} ops in {duration(report.seconds)} ({report.build.probe} probe)"
     if report.step_seconds is not None:
-        text += f"; {report.job_steps:,} steps of {duration(report.step_seconds)}"
+        text += f"; {report.job_steps:,} steps of {_mean_step(report)}"
         text += " on average" * bool(report.anatomy and report.anatomy.present)
     return text + f", on {len(report.ranks):,} ranks" * (len(report.ranks) > 1)
 
@@ -107,7 +112,7 @@ def _tiles(report: Report, pulse: Pulse, has_ended: bool) -> list[Tile]:
     if report.anatomy and (present := report.anatomy.present):
         tiles.append(Tile("Step time", duration(present.seconds), "now"))
     elif report.step_seconds is not None:
-        tiles.append(Tile("Step time", duration(report.step_seconds), "on average"))
+        tiles.append(Tile("Step time", _mean_step(report), "on average"))
     ago = ""
     if pulse.last_step and not has_ended:
         quiet = pulse.started + pulse.seconds - pulse.last_step

@@ -214,7 +214,8 @@ def _after_step(step: StepMemory) -> MemoryUse:
 
 
 def _memory(report: Report) -> Table:
-    adds = {(x.rank, x.device): max(0, x.peak_bytes - x.level_bytes) for x in report.memory}
+    # On the host, a peak inside a step is seen only if it is a new record.
+    adds = {(x.rank, x.device): max(0, x.peak_bytes - x.level_bytes) or None for x in report.memory}
     return _table(
         "Memory",
         "",

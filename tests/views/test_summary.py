@@ -25,6 +25,7 @@ from obsrt.record import keys as k
 from obsrt.record.recording import Ending, Part
 
 VERDICT = "A step takes 100 ms, 50% of it in the backward pass"
+EXITED = "exited with no uncaught exception (its status is not known)"
 WHEN = time.strftime("%H:%M:%S %Z on %Y-%m-%d", time.localtime(STARTED))
 
 
@@ -37,7 +38,7 @@ def rows(text, title):
 def test_the_summary_opens_with_the_run_the_verdict_and_the_breakdown():
     text = text_of(host(ended=STARTED + 160, endings=(Ending("exited"),)))
     assert text.splitlines()[:3] == [
-        f"train.py exited with no uncaught exception. It ran for 160 s, from {WHEN}.",
+        f"train.py {EXITED}. It ran for 160 s, from {WHEN}.",
         f"  {VERDICT}.",
         "  100,000 ops in 160 s (native probe); 100 steps of 100 ms",
     ]
@@ -69,7 +70,7 @@ OUT_OF_MEMORY = ("out_of_memory", k.OutOfMemoryKey("aten::mm", "cuda:0", ITEM)),
         (
             [("exited",)],
             [OUT_OF_MEMORY],
-            "ran out of memory (see train.py:7), and exited with no uncaught exception",
+            f"ran out of memory (see train.py:7), and {EXITED}",
         ),
         (
             [
