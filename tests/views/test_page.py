@@ -175,7 +175,7 @@ def box(page, name):
 def expect_share(page, name, share):
     page.wait_for_function(
         """([name, share]) => {
-            const width = each => document.querySelector(each).getBoundingClientRect().width;
+            const width = each => document.querySelector(each)?.getBoundingClientRect().width;
             return Math.abs(width(`g[name^="${name}"] rect`) / width(".flame svg") - share) < 0.01
         }""",
         arg=[name, share],
