@@ -12,7 +12,7 @@ from obsrt.analysis.results import Line, Present
 from obsrt.analysis.run import LEAST_WINDOW, Run, Runs
 from obsrt.analysis.stacks import standing_out
 from obsrt.record.history import Steps
-from obsrt.record.keys import ACTIVITIES, UNKNOWN_SITE, Site
+from obsrt.record.keys import UNKNOWN_SITE, Site
 from obsrt.record.quotes import Quotes
 
 
@@ -40,7 +40,7 @@ def present(runs: Runs, quotes: Quotes) -> Present | None:
     return Present(
         seconds=sum(latest.times),
         phases=latest.phases,
-        activities={name: latest.seconds_in(name) for name in ACTIVITIES},
+        activities=latest.activities,
         since=statistics.median_low(each.later[0].first for each in changes),
         earlier_seconds=statistics.fmean(each.earlier for each in changes),
         python_line=None if site == UNKNOWN_SITE else Line(**line_at(site, quotes)),

@@ -161,14 +161,11 @@ class Sync(Transfer):
     device: str
 
 
-class Counts(Struct, kw_only=True):
+class PerStep(Struct, kw_only=True):
     copies: Amount
     copy_bytes: Amount
     syncs: Amount
     placement_warnings: Amount
-
-
-class PerStep(Counts, kw_only=True):
     sync_wait_seconds: Amount
     data_wait_seconds: Amount | None
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from obsrt.base.errors import ObsrtError
-from obsrt.base.settings import Settings
+from obsrt.cli import asking
 
 _REFRESH_SECONDS = 1
 _PIPED_ROWS, _PIPED_WIDTH = 20, 100
@@ -20,12 +20,10 @@ _OWN_SCREEN, _LEAVE_SCREEN = "\x1b[?1049h", "\x1b[?1049l"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    default = f"http://{Settings.host}:{Settings.port}"
-    parser.add_argument("url", nargs="?", default=default, help=f"The endpoint ({default}).")
+    asking.configure(parser)
     parser.add_argument(
         "--once", action="store_true", help="Print once and exit, as when output is piped."
     )
-    parser.add_argument("--token-file", metavar="FILE", help="The endpoint's bearer token.")
 
 
 def main(args: argparse.Namespace) -> int:

@@ -1,7 +1,7 @@
 """Makes the model that every view draws."""
 
 from obsrt.analysis.kinds import GRAVE
-from obsrt.analysis.results import Anatomy, Fault, Report
+from obsrt.analysis.results import Anatomy, Fault, MemoryUse, Report
 from obsrt.analysis.run import counted
 from obsrt.analysis.transfers import (
     NOMINAL_BYTES_A_SECOND,
@@ -85,6 +85,11 @@ def _bars(anatomy: Anatomy) -> list[Bar]:
     return bars
 
 
+def _fullest(report: Report) -> dict[str, MemoryUse]:
+    """For each device, the rank with the highest peak."""
+    return {each.device: each for each in reversed(tables.memory_of(report))}
+
+
 def _pulse(report: Report) -> Pulse:
     copies = report.copies
     totals = {
@@ -103,7 +108,7 @@ def _pulse(report: Report) -> Pulse:
         max((each.ended for each in report.history), default=None),
         totals,
         report.op_latency,
-        {each.device: each.bytes for each in reversed(tables.memory_of(report))},
+        {device: each.bytes for device, each in _fullest(report).items()},
     )
 
 
@@ -118,8 +123,7 @@ def _tiles(report: Report, pulse: Pulse, has_ended: bool) -> list[Tile]:
         quiet = pulse.started + pulse.seconds - pulse.last_step
         ago = "the last just now" if quiet < 1 else f"the last {quiet:,.0f} s ago"
     tiles.append(Tile("Steps", f"{report.job_steps:,}", ago))
-    fullest = {each.device: each for each in reversed(tables.memory_of(report))}
-    for device, each in sorted(fullest.items()):
+    for device, each in sorted(_fullest(report).items()):
         capacity = f"of {size(each.capacity_bytes)}" if each.capacity_bytes else ""
         tiles.append(Tile(f"Memory, {device}", size(each.bytes), capacity))
     tiles += [Tile(x.capitalize(), f"{pulse.totals[x]:,}") for x in ("ops", "copies", "syncs")]
@@ -132,10 +136,12 @@ def _tiles(report: Report, pulse: Pulse, has_ended: bool) -> list[Tile]:
 def _findings(report: Report) -> Findings:
     whole = report.step_seconds or report.seconds / (report.job_steps or 1)
     exempt = (*GRAVE, "placement", *TRANSFER_KINDS * report.is_simulated)
-    small = [
-        x for x in report.findings if x.kind not in exempt and x.seconds < FOLDED_SHARE * whole
-    ]
-    large = [each for each in report.findings if not any(each is x for x in small)]
+
+    def is_small(fault: Fault) -> bool:
+        return fault.kind not in exempt and fault.seconds < FOLDED_SHARE * whole
+
+    small = [each for each in report.findings if is_small(each)]
+    large = [each for each in report.findings if not is_small(each)]
     items = list(map(_item, large))
     for item, fault in zip(items, large, strict=True):
         if not fault.can_change:

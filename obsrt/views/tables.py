@@ -158,10 +158,15 @@ def _ops(report: Report) -> list[Table]:
         calls = op.calls - op.set_up_calls * has_loop
         seconds = op.seconds - op.set_up_seconds * has_loop
         quantiles = op.median_seconds, op.p99_seconds
-        return *op_of(op), calls, seconds, seconds / (calls or 1), *quantiles, op.errors or None
-
-    def op_of(op: Op) -> tuple[str, str]:
-        return op.op, op.device
+        return (
+            op.op,
+            op.device,
+            calls,
+            seconds,
+            seconds / (calls or 1),
+            *quantiles,
+            op.errors or None,
+        )
 
     ops = [each for each in report.ops if each.calls > each.set_up_calls * has_loop]
     ops.sort(key=lambda each: each.set_up_seconds * has_loop - each.seconds)
@@ -183,7 +188,8 @@ def _ops(report: Report) -> list[Table]:
         "Op, Device, Calls:count, Host time:seconds, Failed:count",
         (
             (
-                *op_of(x),
+                x.op,
+                x.device,
                 x.set_up_calls,
                 x.set_up_seconds,
                 (x.calls == x.set_up_calls and x.errors) or None,
